@@ -1,0 +1,36 @@
+# The keys that every recipe shares. A later entry wins over an earlier one.
+defaults:
+  - _self_
+  - trainer: default
+  - logger: jsonl
+  - model: diffuser
+  - data: stage2
+  - experiment: null
+  - optional variant@_global_: ${experiment}/${model}  # an experiment with another model than its usual one
+
+recipe: null   # names the folder under outputs/; by default the data's name
+run_dir: null  # by default outputs/<recipe>/<date>_<time>; an unfinished run in it goes on
+resume: null   # a run folder, a checkpoint file, or last
+
+seed: 0
+
+# The budget. A tick is one record consumed, over all devices. The run stops at the nearer limit; one that is given
+# on the command line clears the other.
+max_ticks: null
+max_epochs: null
+
+bitwise: false  # add gradients in one fixed order, for the same bytes on any number of devices
+threads: null   # per rank; by default 2 for a lone rank, and 1 for several or under bitwise
+
+checkpoint:
+  every_ticks: null
+  every_seconds: 180
+  keep: 3  # besides the best
+
+validation:
+  every_ticks: null  # by default ten times a stage; always at its end
+
+callbacks: {}  # Lightning callbacks, each a _target_ under a name of your choice
+
+data:
+  path: null

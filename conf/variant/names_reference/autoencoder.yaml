@@ -1,0 +1,8 @@
+# The preset's stage 1 alone, with its stage-2 keys cleared.
+defaults:
+  - /names/reference/autoencoder@_here_
+
+stage1: null
+model:
+  objectives: null
+  network: {bridge: null, start_noise: null}

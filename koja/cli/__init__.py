@@ -1,0 +1,60 @@
+"""The `koja` command. Each verb is a module with `add_arguments` and `run`, imported only when it is used."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from koja import __version__, logs
+from koja.errors import InputError, KojaError, suggest
+
+log = logging.getLogger(__name__)
+
+VERBS = {
+    "train": ("koja.cli.train", "Train a model, or go on with a run."),
+    "inspect": ("koja.cli.inspect", "Show the data that train would see, and what it leaves out."),
+    "runs": ("koja.cli.runs", "List runs."),
+    "evaluate": ("koja.cli.evaluate", "Measure a run's model."),
+    "translate": ("koja.recipes.names.translate_command", "Give Korean names a Japanese counterpart, and back."),
+    "import-names": ("koja.recipes.names.import_command", "Write name tables from files into a LanceDB."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    logs.start()
+    try:
+        code = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except KojaError as error:
+        log.error("Error: %s", error)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `koja translate ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return code
+
+
+def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        verbs = "\n".join(f"  {verb:14}{purpose}" for verb, (_, purpose) in VERBS.items())
+        usage = f"usage: koja VERB [ARGS]\n\n{verbs}\n\n`koja VERB --help` says more."
+        print(usage, file=sys.stdout if argv else sys.stderr)
+        return 0 if argv else InputError.exit_code
+    if argv[0] == "--version":
+        print(f"koja {__version__}")
+        return 0
+    if argv[0] not in VERBS:
+        raise InputError(f"There is no verb {argv[0]!r}.{suggest(argv[0], VERBS)}")
+    home, purpose = VERBS[argv[0]]
+    verb = import_module(home)
+    parser = argparse.ArgumentParser(
+        f"koja {argv[0]}", description=purpose, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    verb.add_arguments(parser)
+    return verb.run(parser.parse_intermixed_args(argv[1:]))

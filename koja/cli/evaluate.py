@@ -1,0 +1,32 @@
+import json
+import math
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from koja.cli.printing import print_facts
+from koja.runs.folder import find_run
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, its model/ folder, or last")
+    parser.add_argument("--data", type=Path, metavar="PATH", help="other data, or the run's own in a new place")
+    parser.add_argument("--json", action="store_true")
+
+
+def run(arguments: Namespace) -> int:
+    find_run(arguments.run)  # a mistyped path need not wait for Lightning
+    from koja.training.evaluation import evaluate
+
+    measures = evaluate(arguments.run, arguments.data)
+    if arguments.json:
+        print(json.dumps(_without_nan(measures), indent=2, ensure_ascii=False))
+    else:
+        print_facts(measures)
+    return 0
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_nan(item) for name, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

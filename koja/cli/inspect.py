@@ -1,0 +1,28 @@
+from argparse import Namespace
+
+from koja.cli.printing import print_facts
+from koja.cli.train import add_config_arguments, request_of
+from koja.training.plan import make_plan
+
+add_arguments = add_config_arguments
+
+
+def run(arguments: Namespace) -> int:
+    plan = make_plan(request_of(arguments))
+    plan.check_trust()
+    from koja.training.stages import check_stages, open_stages
+
+    check_stages(plan.config)
+    stages = open_stages(plan.config)
+    report = stages[-1].data.report()
+    budgets = {
+        stage.key("budget"): f"{stage.last_tick - stage.first_tick:,} ticks in {stage.steps:,} steps"
+        for stage in stages
+    }
+    print_facts({**report.facts, **budgets, "fingerprint": stages[-1].data.fingerprint()})
+    print("\nLeft out:" if any(rejects.count for rejects in report.left_out) else "\nNothing was left out.")
+    for rejects in report.left_out:
+        if rejects.count:
+            print(rejects)
+    print("\nFirst records:", *report.first_records, sep="\n  ")
+    return 0

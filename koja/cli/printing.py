@@ -1,0 +1,21 @@
+from collections.abc import Mapping
+from typing import Any
+
+
+def print_facts(facts: Mapping[str, Any], indent: str = "") -> None:
+    """Labels and values in two columns; a mapping becomes an indented section."""
+    width = max((len(label) for label, value in facts.items() if not isinstance(value, Mapping)), default=0)
+    for label, value in facts.items():
+        if isinstance(value, Mapping):
+            print(f"{indent}{label}")
+            print_facts(value, indent + "  ")
+        else:
+            print(f"{indent}{label:{width}}  {printed(value)}")
+
+
+def printed(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))

@@ -1,0 +1,1 @@
+"""Schedules, the data module that follows them, and readers that recipes share."""

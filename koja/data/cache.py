@@ -1,0 +1,89 @@
+"""Work done once: folders of memory-mapped arrays, keyed by the data's content and the options."""
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from koja.errors import InputError
+from koja.files import atomic_folder, writing
+
+log = logging.getLogger(__name__)
+_MANIFEST = ".complete.json"
+
+
+class Arrays(NamedTuple):
+    arrays: Mapping[str, np.ndarray]
+    facts: dict[str, Any]
+    """Plain JSON values that go with them."""
+
+
+def cache_root() -> Path:
+    chosen = os.environ.get("KOJA_CACHE")
+    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("koja")
+
+
+def digest(*parts: Any) -> str:
+    """A hex digest of arrays and plain JSON values."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            hasher.update(f"{part.dtype}{part.shape}".encode())
+            hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        else:
+            hasher.update(json.dumps(part, sort_keys=True).encode() + b"\n")
+    return hasher.hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def cached_folder(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills for `key`. Of several processes that want it, one builds and the others wait."""
+    folder = cache_root() / kind / digest(key)
+    if _is_whole(folder):
+        return folder
+    with writing(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not _is_whole(folder):
+                log.debug("Building the cache %s", folder)
+                with atomic_folder(folder) as partial:
+                    build(partial)
+                    files = [path for path in partial.rglob("*") if path.is_file()]
+                    sizes = {str(path.relative_to(partial)): path.stat().st_size for path in files}
+                    (partial / _MANIFEST).write_text(json.dumps(sizes))
+    return folder
+
+
+def cached_arrays(kind: str, key: Any, build: Callable[[], Arrays]) -> Arrays:
+    def write(folder: Path) -> None:
+        built = build()
+        for name, array in built.arrays.items():
+            np.save(folder / f"{name}.npy", array, allow_pickle=False)
+        (folder / "facts.json").write_text(json.dumps(built.facts))
+
+    folder = cached_folder(kind, key, write)
+    arrays = {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")}
+    return Arrays(arrays, json.loads((folder / "facts.json").read_text()))
+
+
+def _is_whole(folder: Path) -> bool:
+    """False too if a cleaner removed or cut some of its files."""
+    try:
+        sizes = json.loads((folder / _MANIFEST).read_text())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,53 @@
+"""Records that cannot be used: named, counted, and above a share a reason to stop."""
+
+from dataclasses import dataclass, field
+
+from koja.errors import InputError
+
+EXAMPLES_PER_CAUSE = 10
+_MAX_SHOWN_CHARACTERS = 60
+
+
+@dataclass
+class Rejects:
+    """What was left out of one source. Plain fields, so that a cache can store it as JSON."""
+
+    source: str
+    total: int = 0
+    """Records read, usable or not."""
+    counts: dict[str, int] = field(default_factory=dict)
+    examples: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(self, cause: str, place: str, value: object) -> None:
+        self.counts[cause] = self.counts.get(cause, 0) + 1
+        if len(named := self.examples.setdefault(cause, [])) < EXAMPLES_PER_CAUSE:
+            named.append(f"{place}: {shown(value)}")
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts.values())
+
+    def check(self, max_share: float, setting: str, *, chosen: tuple[str, ...] = ()) -> None:
+        """Stop if too much is unusable. Causes in `chosen` are the user's own filters, and are not held against it."""
+        unusable = sum(count for cause, count in self.counts.items() if cause not in chosen)
+        if self.count == self.total:
+            raise InputError(f"{self}\nNo record is left to train on." if self.total else f"{self.source} is empty.")
+        if unusable > max_share * self.total:
+            raise InputError(
+                f"{self}\n{unusable / self.total:.1%} of the records cannot be used, and the limit is "
+                f"{max_share:.1%}. Mend them, or raise {setting}."
+            )
+
+    def __str__(self) -> str:
+        lines = [f"{self.source}: {self.count:,} of {self.total:,} records left out"]
+        for cause, count in self.counts.items():
+            lines += [f"  {cause}: {count:,}", *(f"    {example}" for example in self.examples[cause])]
+            if count > len(self.examples[cause]):
+                lines.append(f"    and {count - len(self.examples[cause]):,} more")
+        return "\n".join(lines)
+
+
+def shown(value: object) -> str:
+    """A user's value, short, and with control characters escaped so that it cannot steer a terminal."""
+    text = repr(value)
+    return text if len(text) <= _MAX_SHOWN_CHARACTERS else text[:_MAX_SHOWN_CHARACTERS] + "…"

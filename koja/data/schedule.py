@@ -1,0 +1,92 @@
+"""A schedule says which records make up each step's global batch. It holds no position."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left
+
+import numpy as np
+from numpy.typing import NDArray
+
+from koja.errors import InputError, check_counts
+from koja.keyed import numpy_generator
+
+Indices = NDArray[np.int64]
+"""One entry per record along the first axis: an index, or a row of them, such as a pair."""
+
+
+class Schedule(ABC):
+    """An endless sequence of global batches, each a pure function of the seed and the step."""
+
+    steps_per_epoch: int | None = None
+    """None for a schedule without epochs; its budget must then be given in ticks."""
+
+    @abstractmethod
+    def __getitem__(self, step: int) -> Indices: ...
+
+    @abstractmethod
+    def ticks_before(self, step: int) -> int:
+        """How many records the steps before `step` consume, worked out without visiting them."""
+
+    def steps_to_reach(self, ticks: int) -> int:
+        """The first step boundary at or past `ticks`."""
+        limit = 1
+        while self.ticks_before(limit) < ticks:
+            limit *= 2
+        return bisect_left(range(limit), ticks, key=self.ticks_before)
+
+
+class EpochSchedule(Schedule):
+    """Cuts one order per epoch into batches, keeping the short last one. Subclasses give the order."""
+
+    steps_per_epoch: int
+
+    def __init__(self, ticks_per_epoch: int, batch_size: int) -> None:
+        check_counts("data", batch_size=batch_size)
+        if ticks_per_epoch < 1:
+            raise InputError("There are no records to train on.")
+        self.ticks_per_epoch = ticks_per_epoch
+        self.batch_size = batch_size
+        self.steps_per_epoch = -(-ticks_per_epoch // batch_size)
+        self._latest_order: dict[int, Indices] = {}
+
+    @abstractmethod
+    def order(self, epoch: int) -> Indices:
+        """All `ticks_per_epoch` entries of one epoch."""
+
+    def __getitem__(self, step: int) -> Indices:
+        if step < 0:
+            raise IndexError(f"step {step} is negative")
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        if epoch not in self._latest_order:
+            self._latest_order.clear()
+            self._latest_order[epoch] = self.order(epoch)
+        return self._latest_order[epoch][batch * self.batch_size : (batch + 1) * self.batch_size].copy()
+
+    def ticks_before(self, step: int) -> int:
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        return epoch * self.ticks_per_epoch + batch * self.batch_size
+
+
+class ShuffledSchedule(EpochSchedule):
+    """Every record once an epoch, in a new order each time."""
+
+    def __init__(self, records: int, batch_size: int, *, seed: int, shuffle: bool = True) -> None:
+        super().__init__(records, batch_size)
+        self.seed = seed
+        self.shuffle = shuffle
+
+    def order(self, epoch: int) -> Indices:
+        if not self.shuffle:
+            return np.arange(self.ticks_per_epoch)
+        return numpy_generator(self.seed, "order", epoch).permutation(self.ticks_per_epoch)
+
+
+def cut(indices: Indices, size: int) -> list[Indices]:
+    """Consecutive pieces of `size` records; the last may be shorter."""
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+def deal(count: int, rank: int, ranks: int) -> range:
+    """Which of `count` micro-batches a rank takes: a consecutive run, so that rank order is micro-batch order."""
+    share, spare = divmod(count, ranks)
+    start = rank * share + min(rank, spare)
+    return range(start, start + share + (rank < spare))

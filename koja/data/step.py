@@ -1,0 +1,70 @@
+"""What a loader delivers: one rank's share of one step."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch.distributed as dist
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from koja.errors import InputError
+
+T = TypeVar("T")
+
+
+class MicroBatch(NamedTuple):
+    slot: int
+    """Its place in the global batch. Random draws are keyed by this, never by the rank."""
+    records: int
+    batch: Any
+
+
+class Step:
+    """Lightning's `batch` under koja, as hooks and a manually optimised `training_step` receive it.
+
+    One Lightning batch is one optimiser step on any number of devices, so Lightning's own counters never depend
+    on the device count. Ticks here count from the start of the stage, as budgets do.
+    """
+
+    def __init__(self, index: int, tick: int, records: int, max_ticks: int, share: list[MicroBatch]) -> None:
+        self.index = index
+        self.tick = tick
+        """Records consumed before this step."""
+        self.records = records
+        """The size of the global batch."""
+        self.max_ticks = max_ticks
+        self.share = share
+        """This rank's micro-batches; there may be none."""
+        self.runner: Callable[[Step], Iterator[Any]] | None = None
+
+    @property
+    def progress(self) -> float:
+        """The share of the budget spent at the middle of this step."""
+        return min(1.0, (self.tick + self.records / 2) / self.max_ticks)
+
+    def micro_batches(self) -> Iterator[Any]:
+        """Yield this rank's micro-batches, on the device and with randomness keyed.
+
+        Call `manual_backward` inside the loop. When it ends, every rank holds the global batch's gradient.
+        """
+        if self.runner is None:
+            raise InputError("Step.micro_batches() can be used only in a training_step that koja runs.")
+        return self.runner(self)
+
+    def pin_memory(self) -> "Step":
+        self.share = [micro._replace(batch=pin_memory(micro.batch)) for micro in self.share]
+        return self
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise InputError(
+            "Hooks and a manually optimised training_step receive a koja.Step, not a batch. "
+            "In training_step, loop with `for batch in step.micro_batches():` and step the optimiser after the loop."
+        )
+
+
+def gather(items: Iterable[T]) -> list[T]:
+    """Every rank's `items`, in record order. All ranks must call it, as in `on_validation_epoch_end`."""
+    if not dist.is_initialized():
+        return list(items)
+    shares: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(shares, list(items))
+    return [item for share in shares for item in share]

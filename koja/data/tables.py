@@ -1,0 +1,207 @@
+"""Named columns from CSV, TSV, JSON Lines and Parquet files. Cells stay text: `NA` and `007` are not guessed at."""
+
+import csv
+import io
+import itertools
+import json
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from koja.data.text_files import read_openings, read_text
+from koja.errors import InputError
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet")
+_DELIMITERS = ",\t;|"
+_MAX_ROWS_ABOVE_HEADER = 50
+
+
+@dataclass
+class Table:
+    columns: list[pa.Array]
+    """In the order asked for."""
+    lines: Sequence[int] | None = None
+    """Each row's line in a text file."""
+    broken: list[tuple[str, int, str]] = field(default_factory=list)
+    """The cause, line and text of each line that is not a row."""
+
+    def place(self, row: int) -> str:
+        return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
+
+
+class _Header(NamedTuple):
+    delimiter: str
+    line: int
+    cells: list[str]
+
+
+def is_table(path: Path) -> bool:
+    name = path.name.lower().removesuffix(".gz")
+    return name.endswith(SUFFIXES) and not name.startswith((".", "~$")) and path.is_file()
+
+
+def has_columns(path: Path, columns: Sequence[str], encoding: str | None = None) -> bool:
+    """Whether the file's header has all of `columns`. Only its start is read."""
+    if _is_parquet(path):
+        with _reading_parquet(path):
+            return find_columns(pq.read_schema(path).names, columns) is not None
+    for text in read_openings(path, encoding):
+        if _is_json_lines(text):
+            records = (record for _, _, record in _json_records(text) if record is not None)
+            if any(find_columns(list(record), columns) is not None for record in records):
+                return True
+        elif _find_header(text, columns) is not None:
+            return True
+    return False
+
+
+def read_table(
+    path: Path,
+    columns: Sequence[str],
+    *,
+    encoding: str | None = None,
+    setting: str = "data.encoding",
+    is_expected: Callable[[str], bool] | None = None,
+) -> Table:
+    """Read `columns`, whatever their case. The other arguments are `read_text`'s."""
+    if _is_parquet(path):
+        with _reading_parquet(path):
+            names = pq.read_schema(path).names
+            wanted = [names[place] for place in require_columns(path, names, columns)]
+            return Table([column.combine_chunks() for column in pq.read_table(path, columns=wanted).columns])
+    text = read_text(path, encoding=encoding, setting=setting, is_expected=is_expected)
+    return _read_json_lines(path, text, columns) if _is_json_lines(text) else _read_delimited(path, text, columns)
+
+
+def find_columns(header: Sequence[str], columns: Sequence[str]) -> list[int] | None:
+    """Where each of `columns` stands in `header`, or None if one is missing."""
+    folded = [_fold(cell) for cell in header]
+    if all(_fold(column) in folded for column in columns):
+        return [folded.index(_fold(column)) for column in columns]
+    return None
+
+
+def require_columns(source: object, header: Sequence[str], columns: Sequence[str]) -> list[int]:
+    places = find_columns(header, columns)
+    if places is None:
+        raise InputError(f"{source} needs the columns {', '.join(columns)}, but has: {repr(list(header))[1:-1][:300]}.")
+    folded = [_fold(cell) for cell in header]
+    if doubled := [column for column in columns if folded.count(_fold(column)) > 1]:
+        raise InputError(f"{source} has more than one column called {doubled[0]}. Rename or remove the others.")
+    return places
+
+
+def _fold(cell: str) -> str:
+    return unicodedata.normalize("NFKC", cell).strip().strip("\ufeff").casefold()
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
+@contextmanager
+def _reading_parquet(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"Cannot read {path} as Parquet: {error}") from error
+
+
+def _lines(text: str) -> io.StringIO:
+    """Lines end at CR, LF or both, and not at the other characters that `splitlines` knows."""
+    return io.StringIO(text.rstrip("\x1a"), newline="")
+
+
+def _find_header(text: str, columns: Sequence[str]) -> _Header | None:
+    """The first line that holds every column, under any usual delimiter. Titles above it are passed over."""
+    for number, line in enumerate(itertools.islice(_lines(text), _MAX_ROWS_ABOVE_HEADER), 1):
+        for delimiter in _DELIMITERS:
+            with suppress(csv.Error):
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                if find_columns(cells, columns) is not None:
+                    return _Header(delimiter, number, cells)
+    return None
+
+
+def _read_delimited(path: Path, text: str, columns: Sequence[str]) -> Table:
+    header = _find_header(text, columns)
+    if header is None:
+        first = next((line.strip() for line in _lines(text) if line.strip()), "")
+        raise InputError(f"{path} has no header with the columns {', '.join(columns)}. It begins: {first[:100]!r}")
+    places = require_columns(path, header.cells, columns)
+    cells: list[list[str | None]] = [[] for _ in columns]
+    lines, broken = [], []
+    for line, row in _delimited_rows(path, text, header):
+        if not "".join(row).strip() or row == header.cells:  # a header comes again where files were joined
+            continue
+        if "".join(row[len(header.cells) :]).strip():
+            broken.append(("more cells than the header", line, header.delimiter.join(row)))
+            continue
+        lines.append(line)
+        for column, place in zip(cells, places, strict=True):
+            column.append(row[place] if place < len(row) else None)
+    return Table([pa.array(column, pa.string()) for column in cells], lines, broken)
+
+
+def _delimited_rows(path: Path, text: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    ended = False
+
+    def body() -> Iterator[str]:
+        nonlocal ended
+        yield from itertools.islice(_lines(text), header.line, None)
+        ended = True
+
+    reader = csv.reader(body(), delimiter=header.delimiter, skipinitialspace=True)
+    line = header.line + 1
+    try:
+        for row in reader:
+            if ended:  # the reader ran off the end inside a cell
+                raise csv.Error("the file ends inside it")
+            yield line, row
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: a quote is never closed, or a cell is too long ({error}).") from error
+
+
+def _is_json_lines(text: str) -> bool:
+    return text[:4096].lstrip().startswith("{")
+
+
+def _json_records(text: str) -> Iterator[tuple[int, str, dict[str, Any] | None]]:
+    for number, line in enumerate(_lines(text), 1):
+        if line.strip():
+            try:
+                record = json.loads(line.strip().lstrip("\ufeff"))
+            except (ValueError, RecursionError):
+                record = None
+            yield number, line.strip(), record if isinstance(record, dict) else None
+
+
+def _read_json_lines(path: Path, text: str, columns: Sequence[str]) -> Table:
+    cells: list[list[str | None]] = [[] for _ in columns]
+    lines, broken = [], []
+    keys: dict[str, None] = {}
+    for number, line, record in _json_records(text):
+        if record is None:
+            broken.append(("not a JSON object", number, line))
+            continue
+        lines.append(number)
+        record = {_fold(key): value for key, value in record.items()}
+        keys.update(dict.fromkeys(record))
+        for column, value in zip(cells, _values(record, columns), strict=True):
+            column.append(value)
+    require_columns(path, list(keys), columns)
+    return Table([pa.array(column, pa.string()) for column in cells], lines, broken)
+
+
+def _values(record: dict[str, Any], columns: Iterable[str]) -> Iterator[str | None]:
+    for column in columns:
+        value = record.get(_fold(column))
+        # JSON can spell half a surrogate pair, which no text encoding can hold.
+        yield None if value is None else str(value).encode(errors="replace").decode()

@@ -1,0 +1,114 @@
+"""Bytes to text, as people save files: gzip, byte-order marks, UTF-16 and older East Asian encodings."""
+
+import codecs
+import gzip
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from koja.errors import InputError
+
+MAX_TEXT_BYTES = 2**30
+_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_LEGACY_ENCODINGS = ("cp949", "cp932", "euc_jp")
+_SAMPLE_BYTES = 1 << 16
+
+
+def read_bytes(path: Path, limit: int | None = None) -> bytes:
+    """The file's content, unpacked if it is gzip whatever its name, up to `limit` bytes or else all of it."""
+    try:
+        with path.open("rb") as file:
+            if limit is None and path.stat().st_size > MAX_TEXT_BYTES:
+                raise _too_large(path)
+            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            content = bytearray()
+            while (limit is None or len(content) < limit) and (block := source.read(min(limit or 1 << 24, 1 << 24))):
+                content += block
+                if len(content) > MAX_TEXT_BYTES:
+                    raise _too_large(path)
+            return bytes(content)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def read_text(
+    path: Path,
+    *,
+    encoding: str | None = None,
+    setting: str = "data.encoding",
+    is_expected: Callable[[str], bool] | None = None,
+) -> str:
+    """Decode a file strictly.
+
+    Args:
+        encoding: Used for a file that is not marked as Unicode and is not valid UTF-8.
+        setting: What an error tells the user to set.
+        is_expected: Whether a character belongs in this file. Most bytes decode under several older encodings, so
+            one is chosen unasked only if most of what it gives is expected.
+    """
+    content = read_bytes(path)
+    chosen = unicode_encoding(content)
+    if chosen is None:
+        with suppress(UnicodeDecodeError):
+            return content.decode()
+        chosen = encoding or _legacy_encoding(content, is_expected) or "utf-8"
+    try:
+        return content.decode(chosen)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: this is not {chosen} text. Save the file as UTF-8, or name its encoding: "
+            f"{setting}=cp949 for Korean Windows, {setting}=cp932 for Shift-JIS."
+        ) from error
+
+
+def read_openings(path: Path, encoding: str | None = None) -> list[str]:
+    """The start of a file under each encoding that it might have: enough to look for a header."""
+    content = read_bytes(path, _SAMPLE_BYTES)
+    marked = unicode_encoding(content)
+    encodings = [marked] if marked else ["utf-8", *([encoding] if encoding else _LEGACY_ENCODINGS)]
+    return [content.decode(candidate, errors="replace") for candidate in encodings]
+
+
+def check_encoding(setting: str, encoding: object) -> None:
+    try:
+        if encoding is not None:
+            "a".encode(encoding)  # type: ignore[arg-type]
+    except (LookupError, TypeError):
+        raise InputError(f"{setting}: {encoding!r} is not an encoding. Try cp949, cp932 or euc_jp.") from None
+
+
+def unicode_encoding(content: bytes) -> str | None:
+    for mark, encoding in _MARKS:
+        if content.startswith(mark):
+            return encoding
+    # Unmarked UTF-16 shows by the zero byte in each ASCII character, which a table's digits and commas supply.
+    sample = content[:4096]
+    even, odd = sample[0::2].count(0), sample[1::2].count(0)
+    if max(even, odd) > len(sample) / 20 and max(even, odd) > 3 * min(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return None
+
+
+def _legacy_encoding(content: bytes, is_expected: Callable[[str], bool] | None) -> str | None:
+    if is_expected is None:
+        return None
+    for encoding in _LEGACY_ENCODINGS:
+        with suppress(UnicodeDecodeError):
+            letters = [letter for letter in content.decode(encoding)[:_SAMPLE_BYTES] if not letter.isascii()]
+            if sum(map(is_expected, letters)) > len(letters) / 2:
+                return encoding
+    return None
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds more than {MAX_TEXT_BYTES / 2**30:g} GiB of text. Use Parquet for a table so large."
+    )

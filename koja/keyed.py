@@ -1,0 +1,33 @@
+"""Keyed randomness: a draw depends on its key, such as (seed, step, micro-batch), and on nothing drawn before."""
+
+import hashlib
+import operator
+import random
+
+import numpy as np
+import torch
+
+
+def derive(*key: int | str) -> int:
+    """A 63-bit seed. The parts are hashed, not added, so that neighbouring seeds share no streams."""
+    text = repr([part if isinstance(part, str) else operator.index(part) for part in key])
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def numpy_generator(*key: int | str) -> np.random.Generator:
+    return np.random.default_rng(derive(*key))
+
+
+def torch_generator(*key: int | str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive(*key))
+
+
+def reseed(*key: int | str, device: torch.device | None = None) -> None:
+    """Seed the global generators of Python, NumPy and torch, so that ordinary code draws keyed numbers."""
+    seed = derive(*key)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # torch.manual_seed visits every kind of device, which takes hundreds of times as long.
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

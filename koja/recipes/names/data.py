@@ -1,0 +1,205 @@
+"""The data modules: single names for stage 1, and pairs of the same age group for stage 2."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+from torch import Tensor
+
+from koja.data.cache import digest
+from koja.data.module import DataReport, ScheduledDataModule
+from koja.data.schedule import Indices, Schedule, ShuffledSchedule, cut
+from koja.errors import InputError, check_counts, check_number, suggest
+from koja.recipes.names.records import OVER_MAX_LEN, TEST, VALIDATION, NameBatch, NameRecords, groups_of
+from koja.recipes.names.sample import sample_source
+from koja.recipes.names.schedule import PairedSchedule, describe_group
+from koja.recipes.names.sources import DEFAULT_OPTIONS, open_source
+from koja.recipes.names.spelling import LANGUAGES, TITLES
+
+log = logging.getLogger(__name__)
+_VALIDATION_BATCH = 512
+_FIRST_RECORDS = 5
+
+
+class PairBatch(TypedDict):
+    ko: NameBatch
+    ja: NameBatch
+    age_group: Tensor
+
+
+class NameTables(ScheduledDataModule):
+    """What both stages read. `conf/names/tables.yaml` explains the options."""
+
+    languages: Sequence[str] = LANGUAGES
+
+    def __init__(
+        self,
+        path: str | None = None,
+        *,
+        ko: dict[str, Any] | None = None,
+        ja: dict[str, Any] | None = None,
+        encoding: str | dict[str, str | None] | None = None,
+        max_len: int = 10000,
+        max_unusable_share: float = 0.1,
+        held_out_share: float = 0.03,
+        max_validation_names: int = 2000,
+        shuffle: bool = True,
+        batch_size: int = 5000,
+        micro_batch_size: int | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__(batch_size=batch_size, micro_batch_size=micro_batch_size, num_workers=num_workers)
+        check_counts("data", max_len=max_len, max_validation_names=max_validation_names)
+        check_number("data.max_unusable_share", max_unusable_share, at_least=0, at_most=1)
+        check_number("data.held_out_share", held_out_share, at_least=0, below=0.5)
+        encodings = encoding if isinstance(encoding, dict) else dict.fromkeys(LANGUAGES, encoding)
+        self.options = {
+            language: DEFAULT_OPTIONS[language].updated({"encoding": encodings.get(language)}).updated(changes or {})
+            for language, changes in (("ko", ko), ("ja", ja))
+        }
+        self.path = None if path is None else Path(path).expanduser()
+        self.max_len = max_len
+        self.max_unusable_share = max_unusable_share
+        self.held_out_share = held_out_share
+        self.max_validation_names = max_validation_names
+        self.shuffle = shuffle
+        self._pinned: dict[str, int] = {}
+
+    @cached_property
+    def records(self) -> dict[str, NameRecords]:
+        if self.path is None:
+            _announce_sample()
+        found = {}
+        for language in self.languages:
+            options = self.options[language]
+            if self.path is None:
+                source = sample_source(language)
+            else:
+                source = open_source(self.path, options, self._pinned.get(language))
+            found[language] = NameRecords(source, options, max_len=self.max_len, held_out_share=self.held_out_share)
+            found[language].rejects.check(self.max_unusable_share, "data.max_unusable_share", chosen=(OVER_MAX_LEN,))
+        return found
+
+    def fingerprint(self) -> str:
+        return digest({language: records.fingerprint for language, records in self.records.items()})
+
+    def pins(self) -> dict[str, Any]:
+        return {language: records.version for language, records in self.records.items() if records.version is not None}
+
+    def repin(self, pins: dict[str, Any]) -> None:
+        self._pinned = pins
+
+    def spec(self) -> dict[str, Any]:
+        return {
+            language: {
+                "vocabulary": records.vocabulary.tokens,
+                "longest": records.longest,
+                "max_tokens": self.options[language].max_tokens,
+                "age_groups": np.unique(groups_of(records.years)).tolist(),
+            }
+            for language, records in self.records.items()
+        }
+
+    def validation_batches(self) -> list[Indices]:
+        """Entries of [language, row], one language to a batch."""
+        return [
+            np.stack([np.full_like(rows, place), rows], axis=1)
+            for place, records in enumerate(self.records.values())
+            for rows in cut(records.first_rows(VALIDATION)[: self.max_validation_names], _VALIDATION_BATCH)
+        ]
+
+    def load_validation(self, indices: Indices) -> dict[str, NameBatch]:
+        language = self.languages[indices[0, 0]]
+        return {language: self.records[language].batch(indices[:, 1])}
+
+    def evaluation_rows(self, language: str, is_training_data: bool) -> Indices:
+        """Distinct names: the test split of the run's own data, or the whole of other data."""
+        records = self.records[language]
+        if is_training_data and len(held_out := records.first_rows(TEST)):
+            return held_out
+        log.warning("Judging every %s name in %s; training may have seen some.", TITLES[language], records.label)
+        return records.first_rows()
+
+    def report(self) -> DataReport:
+        facts, first = {}, []
+        for language, records in self.records.items():
+            groups, counts = np.unique(groups_of(records.years), return_counts=True)
+            facts[TITLES[language]] = {
+                "source": records.label,
+                "usable rows": len(records),
+                "training rows": len(records.training_rows),
+                "distinct names": records.distinct_names,
+                "validation names": len(records.first_rows(VALIDATION)),
+                "test names": len(records.first_rows(TEST)),
+                "vocabulary": len(records.vocabulary),
+                "rows by age": {describe_group(group): int(count) for group, count in zip(groups, counts, strict=True)},
+            }
+            first += _describe_rows(records, np.arange(min(_FIRST_RECORDS, len(records))))
+        return DataReport(facts, [records.rejects for records in self.records.values()], first)
+
+
+class SingleNames(NameTables):
+    """Every training row of each language once an epoch. A batch is `{language: NameBatch}`, of those it holds."""
+
+    provides = "single names"
+
+    def __init__(self, path: str | None = None, *, languages: Sequence[str] = LANGUAGES, **options: Any) -> None:
+        super().__init__(path, **options)
+        chosen = [languages] if isinstance(languages, str) else languages or [None]
+        for language in chosen:
+            if language not in LANGUAGES:
+                raise InputError(f"data.languages cannot hold {language!r}.{suggest(str(language), LANGUAGES)}")
+        self.languages = [language for language in LANGUAGES if language in chosen]
+
+    def schedule(self, seed: int) -> Schedule:
+        rows = sum(len(records.training_rows) for records in self.records.values())
+        return ShuffledSchedule(rows, self.batch_size, seed=seed, shuffle=self.shuffle)
+
+    def load(self, indices: Indices) -> dict[str, NameBatch]:
+        return {language: self.records[language].batch(rows) for language, rows in self._rows(indices).items()}
+
+    def name_records(self, indices: Indices) -> list[str]:
+        rows = self._rows(indices)
+        return [text for language in rows for text in _describe_rows(self.records[language], rows[language])]
+
+    def _rows(self, indices: Indices) -> dict[str, Indices]:
+        """The schedule counts through the Korean training rows, and then the Japanese."""
+        rows = {}
+        for language, records in self.records.items():
+            if (own := (indices >= 0) & (indices < len(records.training_rows))).any():
+                rows[language] = records.training_rows[indices[own]]
+            indices = indices - len(records.training_rows)
+        return rows
+
+
+class PairedNames(NameTables):
+    provides = "name pairs"
+
+    def schedule(self, seed: int) -> Schedule:
+        ko, ja = (groups_of(records.years[records.training_rows]) for records in self.records.values())
+        return PairedSchedule(ko, ja, self.batch_size, seed=seed, shuffle=self.shuffle)
+
+    def load(self, indices: Indices) -> PairBatch:
+        ko, ja = (records.batch(rows) for records, rows in self._sides(indices))
+        return PairBatch(ko=ko, ja=ja, age_group=ko["age"].clone())
+
+    def name_records(self, indices: Indices) -> list[str]:
+        ko, ja = (_describe_rows(records, rows) for records, rows in self._sides(indices))
+        return [f"{first} with {second}" for first, second in zip(ko, ja, strict=True)]
+
+    def _sides(self, indices: Indices) -> list[tuple[NameRecords, Indices]]:
+        return [
+            (records, records.training_rows[indices[:, side]]) for side, records in enumerate(self.records.values())
+        ]
+
+
+def _describe_rows(records: NameRecords, rows: Indices) -> list[str]:
+    return [f"{name} ({years})" for name, years in zip(records.names(rows), records.years[rows].tolist(), strict=True)]
+
+
+@cache
+def _announce_sample() -> None:
+    log.info("No data.path: using the embedded sample, whose ages are model-labelled by a rule of naming fashions.")

@@ -1,0 +1,56 @@
+"""Pairs of a Korean and a Japanese row that share an age group and nothing else: a pair is not a translation."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from koja.data.schedule import EpochSchedule, Indices
+from koja.errors import InputError
+from koja.keyed import numpy_generator
+
+
+class PairedSchedule(EpochSchedule):
+    """Batches of [Korean index, Japanese index]. In each group the larger side appears once; the smaller cycles."""
+
+    def __init__(
+        self,
+        ko_groups: NDArray[np.integer],
+        ja_groups: NDArray[np.integer],
+        batch_size: int,
+        *,
+        seed: int,
+        shuffle: bool = True,
+    ) -> None:
+        groups = shared_groups(ko_groups, ja_groups)
+        self.members = [(np.flatnonzero(ko_groups == group), np.flatnonzero(ja_groups == group)) for group in groups]
+        self.seed = seed
+        self.shuffle = shuffle
+        super().__init__(sum(max(len(ko), len(ja)) for ko, ja in self.members), batch_size)
+
+    def order(self, epoch: int) -> Indices:
+        generator = numpy_generator(self.seed, "pairs", epoch)
+        blocks = []
+        for sides in self.members:
+            size = max(map(len, sides))
+            cycled = [np.resize(generator.permutation(side) if self.shuffle else side, size) for side in sides]
+            blocks.append(np.stack(cycled, axis=1))
+        pairs = np.concatenate(blocks)
+        # Or every epoch would run from young to old.
+        return pairs[generator.permutation(len(pairs))] if self.shuffle else pairs
+
+
+def shared_groups(ko_groups: NDArray[np.integer], ja_groups: NDArray[np.integer]) -> list[int]:
+    ko, ja = (set(np.unique(groups).tolist()) for groups in (ko_groups, ja_groups))
+    if ko != ja:
+        raise InputError(
+            "Names are paired by age group, so both tables need the same groups. "
+            f"The Korean table lacks: {_describe(ja - ko)}. The Japanese table lacks: {_describe(ko - ja)}."
+        )
+    return sorted(ko)
+
+
+def describe_group(group: int) -> str:
+    return "90+" if group == 9 else f"{group * 10}-{group * 10 + 9}"
+
+
+def _describe(groups: set[int]) -> str:
+    return ", ".join(f"group {group} (ages {describe_group(group)})" for group in sorted(groups)) or "none"

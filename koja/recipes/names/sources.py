@@ -1,0 +1,162 @@
+"""Where a name table comes from: a LanceDB, files told apart by their columns, or the embedded sample."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from koja.data.cache import file_digest
+from koja.data.tables import SUFFIXES, Table, has_columns, is_table, read_table, require_columns
+from koja.data.text_files import check_encoding
+from koja.errors import InputError, check_number, suggest
+from koja.recipes.names.spelling import TITLES, is_typical
+
+
+@dataclass(frozen=True)
+class TableOptions:
+    language: str
+    table: str
+    name_column: str
+    max_tokens: int
+    age_column: str = "age"
+    version: int | None = None
+    file: str | None = None
+    encoding: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return [self.name_column, self.age_column]
+
+    def updated(self, changes: Any) -> "TableOptions":
+        key = f"data.{self.language}"
+        if not isinstance(changes, dict):
+            raise InputError(f"{key} must be a mapping of keys; got {changes!r}.")
+        known = [field.name for field in fields(self) if field.name != "language"]
+        for name in changes.keys() - known:
+            raise InputError(f"There is no key {key}.{name}.{suggest(name, known)}")
+        options = replace(self, **changes)
+        for name in ("table", "name_column", "age_column"):
+            if not isinstance(getattr(options, name), str):
+                raise InputError(f"{key}.{name} must be text; got {getattr(options, name)!r}.")
+        check_number(f"{key}.max_tokens", options.max_tokens, whole=True, at_least=1, at_most=256)
+        if options.version is not None:
+            check_number(f"{key}.version", options.version, whole=True, at_least=1)
+        check_encoding(f"data.encoding.{self.language}", options.encoding)
+        return options
+
+
+DEFAULT_OPTIONS = {
+    "ko": TableOptions("ko", table="data_korea", name_column="name", max_tokens=10),
+    "ja": TableOptions("ja", table="data", name_column="hiragana", max_tokens=20),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    key: Any
+    """Stands for the content, in the cache's key."""
+    read: Callable[[], Table]
+    version: int | None = None
+
+
+def open_source(path: Path, options: TableOptions, pinned_version: int | None = None) -> Source:
+    if not path.is_dir():
+        problem = "is a file" if path.exists() else "does not exist"
+        raise InputError(f"data.path {path} {problem}. It must be a LanceDB directory or a folder of name tables.")
+    if any(path.glob("*.lance")) and options.file is None:
+        return lancedb_source(path, options, pinned_version)
+    if path.suffix == ".lance":
+        raise InputError(f"{path} is one table. Set data.path to the LanceDB directory that holds it, {path.parent}.")
+    if options.file is not None:
+        return file_source(path / str(options.file), options)
+    return file_source(find_table(sorted(filter(is_table, path.iterdir())), options, str(path)), options)
+
+
+def find_table(files: Sequence[Path], options: TableOptions, where: str) -> Path:
+    matches, unreadable = [], []
+    for file in files:
+        try:
+            if has_columns(file, options.columns, options.encoding):
+                matches.append(file)
+        except InputError as error:  # it may be no name table at all
+            unreadable.append(f"\n{error}")
+    title, key = TITLES[options.language], f"data.{options.language}"
+    if len(matches) > 1:
+        names = ", ".join(file.name for file in matches)
+        raise InputError(f"{where} has several {title} tables: {names}. Choose one with {key}.file=NAME.")
+    if not matches:
+        looked = ", ".join(file.name for file in files[:20]) or f"no file ending in {', '.join(SUFFIXES)}"
+        raise InputError(
+            f"{where} has no {title} table: none has the columns {' and '.join(options.columns)} (found {looked}). "
+            f"If yours have other names, set {key}.name_column and {key}.age_column.{''.join(unreadable)}"
+        )
+    return matches[0]
+
+
+def file_source(file: Path, options: TableOptions) -> Source:
+    read = partial(
+        read_table,
+        file,
+        options.columns,
+        encoding=options.encoding,
+        setting=f"data.encoding.{options.language}",
+        is_expected=partial(is_typical, language=options.language),
+    )
+    return Source(str(file), [file_digest(file), options.columns, options.encoding], read)
+
+
+def connect(path: Path) -> Any:
+    """Creates the directory if it is missing, so check first where that is not wanted."""
+    import lancedb
+
+    # Forked loader workers read only the cache, never LanceDB.
+    warnings.filterwarnings("ignore", message=".*lance.*fork.*")
+    return lancedb.connect(path)
+
+
+def lancedb_source(path: Path, options: TableOptions, pinned_version: int | None = None) -> Source:
+    label = f"{path}, table {options.table}"
+    tables = [table.stem for table in path.glob("*.lance")]
+    if options.table not in tables:
+        raise InputError(
+            f"{path} has no table {options.table!r}.{suggest(options.table, tables)} "
+            f"Name the {TITLES[options.language]} one with data.{options.language}.table."
+        )
+    try:
+        table = connect(path).open_table(options.table)
+        if options.version is not None:
+            table.checkout(options.version)
+        elif pinned_version is not None:
+            with suppress(ValueError, RuntimeError):  # cleaned up or copied since: the fingerprint decides
+                table.checkout(pinned_version)
+        table.checkout(version := table.version)
+        names = table.schema.names
+        columns = [names[place] for place in require_columns(label, names, options.columns)]
+        content = table.search().select(columns).limit(None).to_arrow()
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(f"Cannot read {label}: {error}") from error
+    read = Table([content[column].combine_chunks() for column in columns])
+    # A dropped and recreated table is version 1 again, so the version cannot stand for the content.
+    return Source(f"{label}, version {version}", _content_digest(read.columns), lambda: read, version)
+
+
+def _content_digest(columns: Sequence[pa.Array]) -> str:
+    sink = pa.BufferOutputStream()
+    batch = pa.record_batch(list(columns), names=[str(place) for place in range(len(columns))])
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return hashlib.sha256(sink.getvalue()).hexdigest()
+
+
+def write_table(database: Any, options: TableOptions, names: Sequence[str], ages: Sequence[int], mode: str) -> None:
+    rows = pa.table({options.name_column: pa.array(names, pa.string()), options.age_column: pa.array(ages, pa.int64())})
+    database.create_table(options.table, rows, mode=mode)

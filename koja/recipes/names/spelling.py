@@ -1,0 +1,97 @@
+"""Names and ages as people type them, brought to one spelling."""
+
+import re
+import unicodedata
+from typing import NamedTuple
+
+LANGUAGES = ("ko", "ja")
+OTHER = {"ko": "ja", "ja": "ko"}
+TITLES = {"ko": "Korean", "ja": "Japanese"}
+AGE_GROUPS = 10
+MAX_AGE = 150
+"""A larger number is more likely a year of birth, or a code for "unknown"."""
+
+_KATAKANA_TO_HIRAGANA = {code: code - 0x60 for code in (*range(ord("ァ"), ord("ヶ") + 1), ord("ヽ"), ord("ヾ"))}
+# Before NFKC, which would turn a free-standing voicing mark into a space and a combining one.
+_TYPING_HABITS = {
+    ord("゛"): "\u3099",
+    ord("゜"): "\u309a",
+    ord("・"): " ",
+    ord("･"): " ",
+    **dict.fromkeys(map(ord, "\u200b\u200c\u200d\u200e\u200f\u2060\ufeff\u00ad")),
+}
+_WELL_SPELT = {"ko": re.compile("[가-힣]+"), "ja": re.compile("[ぁ-ゖ][ぁ-ゖゝゞー ]*")}
+_HAN = re.compile("[々\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
+_AGE = re.compile(r"(?:만|満)?\s*\+?(\d{1,9})(?:[.,](?:\d{1,2}|0*)|\.\d+)?\s*(?:세|살|歳|才|さい)?")
+
+
+class UnusableError(ValueError):
+    """Its message is the cause, short enough to count records by."""
+
+
+class Parts(NamedTuple):
+    surname: str
+    given: str
+
+
+def clean_name(name: object, language: str) -> str:
+    """Composed Hangul without spaces, or hiragana with single spaces."""
+    words = _normalise(name).split()
+    text = "".join(words) if language == "ko" else " ".join(words)
+    if not text:
+        raise UnusableError("no name")
+    if _HAN.search(text):
+        raise UnusableError("hanja, not Hangul" if language == "ko" else "kanji, not a reading")
+    if not _WELL_SPELT[language].fullmatch(text):
+        raise UnusableError("not Hangul syllables" if language == "ko" else "not kana")
+    return text
+
+
+def language_of(name: str) -> str:
+    text = _normalise(name)
+    if re.search("[가-힣]", text):
+        return "ko"
+    if re.search("[ぁ-ゖ]", text) or _HAN.search(text):
+        return "ja"
+    raise UnusableError("neither Hangul nor kana" if text.strip() else "no name")
+
+
+def clean_age(age: object) -> int:
+    """Whole years, from 25, 25.0, ２５, 25세 or 25歳."""
+    text = _normalise(age).strip()
+    if text.lower() in ("", "nan", "na", "n/a", "null", "none"):
+        raise UnusableError("no age")
+    match = _AGE.fullmatch(text)
+    if match is None or int(match[1]) > MAX_AGE:
+        raise UnusableError(f"age is not a number from 0 to {MAX_AGE}")
+    return int(match[1])
+
+
+def age_group(age: int) -> int:
+    return min(max(age // 10, 0), AGE_GROUPS - 1)
+
+
+def split_name(name: str, language: str) -> Parts:
+    if language == "ja":
+        surname, _, given = name.rpartition(" ")
+        return Parts(surname, given)
+    length = 2 if len(name) > 3 else 1  # four syllables are mostly a compound surname, such as 남궁
+    return Parts(name[:length], name[length:])
+
+
+def is_well_formed(name: str, language: str) -> bool:
+    if language == "ja":
+        return len(words := name.split(" ")) == 2 and all(_WELL_SPELT["ja"].fullmatch(word) for word in words)
+    return 2 <= len(name) <= 5 and _WELL_SPELT["ko"].fullmatch(name) is not None
+
+
+def is_typical(letter: str, language: str) -> bool:
+    """Text decoded under the wrong encoding gives rare syllables and half-width kana instead of these."""
+    if language == "ja":
+        return "ぁ" <= letter <= "ヺ"
+    return "가" <= letter <= "힣" and len(letter.encode("euc_kr")) == 2
+
+
+def _normalise(value: object) -> str:
+    text = "" if value is None else str(value)
+    return unicodedata.normalize("NFKC", text.translate(_TYPING_HABITS)).translate(_KATAKANA_TO_HIRAGANA)

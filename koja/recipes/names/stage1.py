@@ -1,0 +1,88 @@
+"""Stage 1: denoising autoencoders. Noise on the latent teaches the decoder to turn any latent into a likely name."""
+
+import shlex
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from koja.data.schedule import cut
+from koja.errors import InputError, check_number
+from koja.recipes.names.autoencoders import Autoencoders, on_sphere
+from koja.recipes.names.data import NameTables
+from koja.recipes.names.measures import reconstructed, share
+from koja.recipes.names.optimised import CosineAdamW
+from koja.recipes.names.records import NameBatch
+from koja.recipes.names.spelling import TITLES
+from koja.recipes.names.tokens import MASK, UNKNOWN
+
+_EVALUATION_BATCH = 512
+
+
+class AutoencoderModule(CosineAdamW):
+    """
+    Args:
+        mask_share: The share of input tokens that are hidden, as the mask token or, one time in five, the unknown one.
+        latent_noise: For each language, the least and the most noise on a latent vector.
+    """
+
+    expects = "single names"
+    main_metric = "val/exact"
+    higher_is_better = True
+
+    def __init__(
+        self, network: Autoencoders, *, mask_share: float, latent_noise: dict[str, list[float]], **optimiser: Any
+    ) -> None:
+        super().__init__(**optimiser)
+        check_number("model.mask_share", mask_share, at_least=0, below=1)
+        for language in network:
+            bounds = latent_noise.get(language) if isinstance(latent_noise, dict) else None
+            if not isinstance(bounds, list) or len(bounds) != 2:
+                raise InputError(f"model.latent_noise.{language} must be [least, most]; got {bounds!r}.")
+            for bound in bounds:
+                check_number(f"model.latent_noise.{language}", bound, at_least=0)
+        self.network = network
+        self.mask_share = mask_share
+        self.latent_noise = latent_noise
+
+    def training_step(self, batch: dict[str, NameBatch]) -> Tensor:
+        counts = {language: len(names["name"]) for language, names in batch.items()}
+        total = torch.zeros((), device=self.device)
+        for language, names in batch.items():
+            loss = self._denoising_loss(language, names["tokens"], names["age"])
+            self.log(f"loss/{language}", loss, batch_size=counts[language])
+            total = total + loss * counts[language]
+        return total / sum(counts.values())
+
+    def _denoising_loss(self, language: str, tokens: Tensor, ages: Tensor) -> Tensor:
+        draws = torch.rand(tokens.shape, device=self.device).masked_fill(tokens <= UNKNOWN, 1)
+        hidden = tokens.masked_fill(draws < self.mask_share, MASK).masked_fill(draws < self.mask_share / 5, UNKNOWN)
+        latents = self.network[language].encode(hidden, ages)
+        least, most = self.latent_noise[language]
+        scales = least + (most - least) * torch.rand(*latents.shape[:2], 1, device=self.device)
+        return self.network[language].token_loss(on_sphere(latents + scales * torch.randn_like(latents)), ages, tokens)
+
+    def validation_step(self, batch: dict[str, NameBatch]) -> None:
+        for language, names in batch.items():
+            exact = share(reconstructed(self.network[language], names["name"], names["years"].tolist()))
+            self.log(f"val/exact_{language}", exact, prog_bar=True)
+            self.log("val/exact", exact)
+
+    def evaluate(self, data: NameTables, is_training_data: bool) -> dict[str, Any]:
+        return measure_reconstruction(self.network, data, is_training_data)
+
+    def showcase(self, data: NameTables, run: str) -> str:
+        return f"To build on these autoencoders:\n  koja train data=stage2 {shlex.quote(f'stage1.run={run}')}"
+
+
+def measure_reconstruction(autoencoders: Autoencoders, data: NameTables, is_training_data: bool) -> dict[str, Any]:
+    measures = {}
+    for language, records in data.records.items():
+        rows = data.evaluation_rows(language, is_training_data)
+        exact = [
+            is_exact
+            for piece in cut(rows, _EVALUATION_BATCH)
+            for is_exact in reconstructed(autoencoders[language], records.names(piece), records.years[piece].tolist())
+        ]
+        measures[f"{TITLES[language]} reconstruction"] = {"names": len(rows), "exact": share(exact)}
+    return measures

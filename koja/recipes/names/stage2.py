@@ -1,0 +1,129 @@
+"""Stage 2: trains the two bridges between the frozen autoencoders."""
+
+import logging
+import shlex
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from koja.data.schedule import cut
+from koja.data.step import gather
+from koja.errors import InputError
+from koja.recipes.names.data import NameTables, PairBatch
+from koja.recipes.names.losses import Names, Objective
+from koja.recipes.names.measures import Trial, score_random_names, score_trials, try_names
+from koja.recipes.names.optimised import CosineAdamW
+from koja.recipes.names.records import VALIDATION, NameBatch
+from koja.recipes.names.spelling import LANGUAGES, OTHER, TITLES
+from koja.recipes.names.stage1 import measure_reconstruction
+from koja.recipes.names.tokens import UNKNOWN
+from koja.recipes.names.translator import NameTranslator
+
+log = logging.getLogger(__name__)
+_ON_BAR = ("round_trip", "known_given", "age_sense")
+_LOGGED_SAMPLES = 3
+_SHOWN_SAMPLES = 5
+_EVALUATION_BATCH = 512
+
+
+class DiffuserModule(CosineAdamW):
+    """The loss is the sum of the terms of every objective that is not null."""
+
+    expects = "name pairs"
+    main_metric = "val/ko_ja/round_trip"
+    higher_is_better = True
+
+    def __init__(
+        self,
+        network: NameTranslator,
+        spec: dict[str, Any],
+        *,
+        objectives: dict[str, Objective | None],
+        **optimiser: Any,
+    ) -> None:
+        super().__init__(**optimiser)
+        self.network = network
+        self.objectives = nn.ModuleList(filter(None, objectives.values()))
+        if not self.objectives:
+            raise InputError("model.objectives is empty, so there is no loss.")
+        for language in LANGUAGES:
+            self.register_buffer(f"{language}_ids", self._stage1_ids(language, spec[language]), persistent=False)
+        self._trials: dict[str, list[Trial]] = {}
+
+    def _stage1_ids(self, language: str, spec: dict[str, Any]) -> Tensor:
+        """For each token of this data, its id in stage 1, which may have been trained on other tables."""
+        autoencoder, title = self.network.autoencoders[language], TITLES[language]
+        if spec["longest"] > autoencoder.max_tokens:
+            raise InputError(
+                f"Stage 1 reads shorter {title} names: set data.{language}.max_tokens={autoencoder.max_tokens}."
+            )
+        if missing := sorted(set(spec["age_groups"]) - set(autoencoder.age_groups)):
+            raise InputError(
+                f"Stage 1 was trained on no {title} names of the age groups {missing}, which this data has."
+            )
+        ids = autoencoder.vocabulary.ids
+        if unseen := [token for token in spec["vocabulary"] if token not in ids]:
+            log.warning("Stage 1 never saw %d of this data's %s tokens: %s", len(unseen), title, " ".join(unseen[:30]))
+        return torch.tensor([ids.get(token, UNKNOWN) for token in spec["vocabulary"]])
+
+    def training_step(self, batch: PairBatch) -> Tensor:
+        real = {"ko": self._encode("ko", batch["ko"]), "ja": self._encode("ja", batch["ja"])}
+        total = torch.zeros((), device=self.device)
+        for objective in self.objectives:
+            for name, (weight, loss) in objective(self.network, real, self.step).items():
+                self.log(f"loss/{name}", loss)
+                total = total + weight * loss
+        return total
+
+    def _encode(self, language: str, names: NameBatch) -> Names:
+        tokens = self.get_buffer(f"{language}_ids")[names["tokens"]]
+        return Names(tokens, names["age"], self.network.autoencoders[language].encode(tokens, names["age"]))
+
+    def on_validation_epoch_start(self) -> None:
+        self._trials = {language: [] for language in LANGUAGES}
+
+    def validation_step(self, batch: dict[str, NameBatch]) -> None:
+        for language, names in batch.items():
+            self._trials[language] += try_names(self.network, language, names["name"], names["years"].tolist())
+
+    def on_validation_epoch_end(self) -> None:
+        data: NameTables = self.trainer.datamodule  # type: ignore[attr-defined]
+        for language, target in OTHER.items():
+            if trials := gather(self._trials[language]):
+                for name, value in score_trials(trials, target, data.records[target].usage).items():
+                    self.log(f"val/{language}_{target}/{name}", value, prog_bar=language == "ko" and name in _ON_BAR)
+                log.info("Samples: %s", "; ".join(map(_describe, trials[:_LOGGED_SAMPLES])))
+
+    def evaluate(self, data: NameTables, is_training_data: bool) -> dict[str, Any]:
+        measures = measure_reconstruction(self.network.autoencoders, data, is_training_data)
+        for language, target in OTHER.items():
+            source, other = data.records[language], data.records[target]
+            rows = data.evaluation_rows(language, is_training_data)
+            trials = [
+                trial
+                for piece in cut(rows, _EVALUATION_BATCH)
+                for trial in try_names(self.network, language, source.names(piece), source.years[piece].tolist())
+            ]
+            measures[f"{TITLES[language]} to {TITLES[target]}"] = {
+                "names": len(rows),
+                "model": score_trials(trials, target, other.usage),
+                "random name of the same age group": score_random_names(
+                    source.names(rows), source.years[rows].tolist(), source, other
+                ),
+            }
+        return measures
+
+    def showcase(self, data: NameTables, run: str) -> str:
+        trials = []
+        for language, records in data.records.items():
+            rows = np.concatenate([records.first_rows(VALIDATION), records.first_rows()])[:_SHOWN_SAMPLES]
+            trials += try_names(self.network, language, records.names(rows), records.years[rows].tolist())
+        command = shlex.join(["koja", "translate", run]) + f" {trials[0].name} --age {trials[0].years}"
+        lines = ["Name (age) → counterpart → translated back:", *(f"  {_describe(trial)}" for trial in trials)]
+        return "\n".join([*lines, "For more:", f"  {command}"])
+
+
+def _describe(trial: Trial) -> str:
+    return f"{trial.name} ({trial.years}) → {trial.counterpart} → {trial.returned}"

@@ -1,0 +1,101 @@
+import logging
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import koja
+from koja.errors import InputError, check_number
+from koja.recipes.names.spelling import LANGUAGES, UnusableError, clean_age, is_typical
+
+log = logging.getLogger(__name__)
+
+
+class _Row(NamedTuple):
+    place: str
+    name: Any
+    age: Any
+    problem: str | None = None
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, its model/ folder, or last")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="in Hangul or kana; quote a name with a space")
+    parser.add_argument("--age", metavar="N", help="in years; with --file, for a file without ages")
+    parser.add_argument("--file", type=Path, metavar="CSV", help="a table with the columns name and age")
+    parser.add_argument("--encoding", metavar="NAME", help="of a file that is not Unicode, such as cp949")
+    parser.add_argument("--count", type=int, default=1, metavar="N", help="print N different counterparts of each")
+    parser.add_argument("--seed", type=int, metavar="N", help="an alternative to the first choice")
+
+
+def run(arguments: Namespace) -> int:
+    check_number("--count", arguments.count, at_least=1)
+    rows = _rows(arguments)
+    from koja.recipes.names.translator import NameTranslator
+
+    translator = koja.load(arguments.run)
+    if not isinstance(translator, NameTranslator):
+        raise InputError(
+            f"{arguments.run} holds {type(translator).__name__}. Translating needs data=stage2 model=diffuser."
+        )
+    requests = {}
+    for index, row in enumerate(rows):
+        try:
+            if row.problem is not None:
+                raise InputError(row.problem)
+            requests[index] = translator.read(row.name, row.age)
+        except InputError as error:
+            if arguments.file is None:
+                raise
+            log.warning("%s, %s: %s", arguments.file, row.place, error)
+    if arguments.count == 1:
+        draws = [None if arguments.seed is None else (arguments.seed, 0)] * len(requests)
+        answers = [[answer] for answer in translator.answer(list(requests.values()), draws)]
+    else:
+        answers = [translator.answer_many(request, arguments.count, arguments.seed) for request in requests.values()]
+    by_row = dict(zip(requests, answers, strict=True))
+    for index in range(len(rows)):  # a blank for a row that cannot be used keeps the output in line with the input
+        print(*by_row.get(index, [""] * arguments.count), sep="\n")
+    if len(requests) < len(rows):
+        raise InputError(f"{len(rows) - len(requests):,} of {len(rows):,} rows could not be translated, and are blank.")
+    return 0
+
+
+def _rows(arguments: Namespace) -> list[_Row]:
+    if bool(arguments.names) == (arguments.file is not None):
+        raise InputError("Give either names with --age, or --file.")
+    if arguments.age is not None:
+        try:
+            clean_age(arguments.age)
+        except UnusableError as error:
+            raise InputError(f"--age {arguments.age}: {error}.") from None
+    if arguments.file is not None:
+        return _read_file(arguments.file.expanduser(), arguments.age, arguments.encoding)
+    if arguments.age is None:
+        raise InputError("Give the age too, as in --age 25: the counterpart is chosen to suit that generation.")
+    return [_Row("", name, arguments.age) for name in arguments.names]
+
+
+def _read_file(path: Path, age: str | None, encoding: str | None) -> list[_Row]:
+    from koja.data.tables import has_columns, read_table
+    from koja.data.text_files import check_encoding
+
+    check_encoding("--encoding", encoding)
+    is_japanese_table = not has_columns(path, ["name"], encoding) and has_columns(path, ["hiragana"], encoding)
+    columns = ["hiragana" if is_japanese_table else "name", "age"]
+    if age is not None:
+        if has_columns(path, columns, encoding):
+            raise InputError(f"{path} has a column of ages, so leave out --age.")
+        columns.pop()
+    table = read_table(
+        path,
+        columns,
+        encoding=encoding,
+        setting="--encoding",
+        is_expected=lambda letter: any(is_typical(letter, language) for language in LANGUAGES),
+    )
+    names = table.columns[0].to_pylist()
+    ages = table.columns[1].to_pylist() if age is None else [age] * len(names)
+    lines = range(len(names)) if table.lines is None else table.lines
+    rows = {line: _Row(table.place(row), names[row], ages[row]) for row, line in enumerate(lines)}
+    rows |= {line: _Row(f"line {line}", None, None, f"{cause}.") for cause, line, _ in table.broken}
+    return [row for _, row in sorted(rows.items())]

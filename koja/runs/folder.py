@@ -1,0 +1,194 @@
+"""A run's folder: its config, summary, metrics and lock. Importing this does not import torch."""
+
+import errno
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from koja.errors import InputError
+from koja.files import atomic_file, open_own, write_text, writing
+
+FORMAT = 1
+"""Of summary.json, the checkpoints and model.json alike."""
+OUTPUTS = Path("outputs")
+MAX_CONFIG_BYTES = 1 << 20
+_LOCK_PATIENCE_SECONDS = 2
+
+
+class Run:
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self.config_file = self.path / "config.yaml"
+        self.summary_file = self.path / "summary.json"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.log_file = self.path / "train.log"
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+        self._lock_file = self.path / ".lock"
+        self._lock: int | None = None
+
+    def exists(self) -> bool:
+        return os.path.isfile(self.summary_file)  # noqa: PTH113 (Path.is_file raises where access is denied)
+
+    def summary(self) -> dict[str, Any]:
+        return read_versioned_json(self.summary_file)
+
+    def update_summary(self, **changes: Any) -> None:
+        summary = {**(self.summary() if self.exists() else {"format": FORMAT}), **changes}
+        write_text(self.summary_file, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
+
+    def config(self) -> dict[str, Any]:
+        try:
+            if self.config_file.stat().st_size > MAX_CONFIG_BYTES:
+                raise InputError(f"{self.config_file} is larger than {MAX_CONFIG_BYTES:,} bytes.")
+            config = yaml.load(self.config_file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        except (OSError, yaml.YAMLError, RecursionError) as error:
+            raise InputError(f"Cannot read {self.config_file}: {error}") from error
+        return check_resolved(config, self.config_file)
+
+    def write_config(self, config: dict[str, Any]) -> None:
+        write_text(self.config_file, to_yaml(config))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return [row for _, row in self._metric_lines()]
+
+    def append_metrics(self, row: dict[str, Any]) -> None:
+        descriptor = open_own(self.metrics_file, os.O_WRONLY | os.O_APPEND)
+        with writing(self.metrics_file), os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n")
+
+    def sync_metrics(self) -> None:
+        """Before a checkpoint, so that no checkpoint is ahead of the metrics after a power cut."""
+        with writing(self.metrics_file), self.metrics_file.open("rb") as file:
+            os.fsync(file.fileno())
+
+    def rewind_metrics(self, tick: int, source: "Run") -> None:
+        """Start from `source`'s rows up to `tick`. The steps after it will be trained, and logged, again."""
+        kept = [line for line, row in source._metric_lines() if row["tick"] <= tick]
+        with atomic_file(self.metrics_file) as file:
+            file.writelines(kept)
+
+    def _metric_lines(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
+        with suppress(FileNotFoundError), self.metrics_file.open("rb") as file:
+            for line in file:
+                with suppress(ValueError):  # a kill can cut the last line short
+                    row = json.loads(line)
+                    if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("tick"), int):
+                        yield line, row
+
+    def lock(self) -> None:
+        """Claim the folder. A POSIX lock dies with its process, is not inherited by workers, and works over NFS."""
+        if self._lock is not None:
+            return
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = open_own(self._lock_file, os.O_RDWR)
+        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS  # a process that was just killed may still be dying
+        while not self._try(descriptor, os.F_TLOCK):
+            if time.monotonic() > deadline:
+                os.close(descriptor)
+                raise InputError(f"Another process is training in {self.path}. Stop it, or choose another run_dir.")
+            time.sleep(0.05)
+        self._lock = descriptor
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def is_locked(self) -> bool:
+        """For other processes to ask: closing any handle on the file would drop the asker's own lock."""
+        try:
+            descriptor = os.open(self._lock_file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except OSError:
+            return False
+        try:
+            return not self._try(descriptor, os.F_TEST)
+        finally:
+            os.close(descriptor)
+
+    def _try(self, descriptor: int, command: int) -> bool:
+        with writing(self._lock_file):
+            try:
+                os.lockf(descriptor, command, 0)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    return False
+                raise
+        return True
+
+
+def runs_under(folder: Path) -> Iterator[Run]:
+    for parent, folders, files in os.walk(folder):
+        folders.sort()
+        if "summary.json" in files and "config.yaml" in files:
+            folders.clear()
+            yield Run(Path(parent))
+
+
+def find_run(name: str | os.PathLike[str]) -> Run:
+    """The run that the user means by a run folder, its `model/` folder, or `last`."""
+    if name == "last":
+        latest = max(runs_under(OUTPUTS), key=lambda run: run.summary_file.stat().st_mtime_ns, default=None)
+        if latest is None:
+            raise InputError(f"`last` is the newest run under {OUTPUTS.absolute()}, and there is none.")
+        return latest
+    run = Run(Path(name))
+    if not run.exists() and (parent := Run(run.path.resolve().parent)).exists() and run.path.resolve().name == "model":
+        return parent
+    if not run.exists():
+        raise InputError(
+            f"{run.path} is not a run: {'it has no summary.json' if run.path.exists() else 'no such folder'}."
+        )
+    return run
+
+
+def read_versioned_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+    check_format(content, path)
+    return content
+
+
+def check_format(content: Any, path: Path) -> None:
+    number = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(number, int) or number < 1:
+        raise InputError(f"{path} was not written by koja: it has no format number.")
+    if number > FORMAT:
+        raise InputError(f"{path} has format {number}, and this koja reads formats up to {FORMAT}. Upgrade koja.")
+
+
+def check_resolved(config: Any, source: object) -> dict[str, Any]:
+    """A stored config is plain, resolved data, so an interpolation in one is never koja's own."""
+    if not isinstance(config, dict):
+        raise InputError(f"{source} does not hold a config.")
+    pending, budget = [config], 100_000  # YAML aliases can make a small file endless
+    while pending:
+        value = pending.pop()
+        if (budget := budget - 1) < 0:
+            raise InputError(f"{source} has more than 100,000 values.")
+        if isinstance(value, dict | list):
+            pending.extend(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, str) and "${" in value:
+            raise InputError(f"{source} holds the interpolation {value!r}. A stored run may not use resolvers.")
+    return config
+
+
+def to_yaml(config: dict[str, Any]) -> str:
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value by its dotted key."""
+    flat: dict[str, Any] = {}
+    for name, value in config.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {f"{prefix}{name}": value}
+    return flat

@@ -1,0 +1,1 @@
+"""From a command line to a finished run: config, ranks, fit, checkpoints and signals."""

@@ -1,0 +1,137 @@
+"""The callback that runs a stage by ticks: when to validate, log, save and stop.
+
+All of it happens between steps, just before the next one begins. Only then have the module's own end-of-batch hook
+and the step's validation run, so a checkpoint never catches a step half done.
+"""
+
+import math
+import time
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from koja.data.step import Step
+from koja.errors import InputError
+from koja.keyed import reseed
+from koja.training.config import Config
+from koja.training.journal import Journal
+from koja.training.ranks import Ranks
+from koja.training.recorder import Recorder
+from koja.training.saver import Saver
+from koja.training.signals import Stopped, StopSignals
+from koja.training.stages import Stage
+
+_DEFAULT_VALIDATIONS = 10
+_DEFAULT_LOG_ROWS = 200
+
+
+class TickClock(Callback):
+    def __init__(
+        self,
+        stage: Stage,
+        config: Config,
+        *,
+        ranks: Ranks,
+        recorder: Recorder,
+        journal: Journal,
+        saver: Saver,
+        signals: StopSignals,
+        deadline: float | None,
+    ) -> None:
+        self.stage = stage
+        self.ranks = ranks
+        self.recorder = recorder
+        self.journal = journal
+        self.saver = saver
+        self.signals = signals
+        self.deadline = deadline
+        budget = stage.last_tick - stage.first_tick
+        self.validate_every = config["validation"]["every_ticks"]
+        self.log_every = config["logger"]["every_ticks"]
+        self._default_validate_every = math.ceil(budget / _DEFAULT_VALIDATIONS)
+        self._default_log_every = math.ceil(budget / _DEFAULT_LOG_ROWS)
+        self._settled = stage.data.position
+        self._validated: dict[str, float] = {}
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
+            raise InputError("ReduceLROnPlateau would make the weights depend on how often the run validates.")
+        self.signals.defer()
+        self.journal.begin_stage(self.stage)
+        trainer.val_check_batch = math.inf
+        trainer.should_stop = self.stage.data.position >= self.stage.steps
+        reseed(self.stage.config["seed"], "start", device=module.device)
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Step, batch_idx: int) -> None:
+        self._between_steps(trainer)
+        reseed(self.stage.config["seed"], "step", batch.index, device=module.device)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Step, batch_idx: int
+    ) -> None:
+        self.stage.data.position = batch.index + 1
+        self._step_epoch_schedulers(trainer, module)
+        trainer.val_check_batch = 1 if self._is_due(self.validate_every, self._default_validate_every) else math.inf
+        trainer.should_stop |= self.stage.data.position >= self.stage.steps  # which also makes Lightning validate
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        reseed(self.stage.config["seed"], "validation start", device=module.device)
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        reseed(self.stage.config["seed"], "validation end", device=module.device)
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        values = self.recorder.collect(validation=True)
+        if not trainer.sanity_checking:
+            self._validated = values
+            self.journal.publish(trainer, values)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._between_steps(trainer, is_last=True)
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.journal.end_stage()
+
+    def _between_steps(self, trainer: Trainer, *, is_last: bool = False) -> None:
+        step = self.stage.data.position
+        tick = self.stage.tick(step)
+        has_stepped, self._settled = step > self._settled, step
+        signal_number, is_late, is_time_to_save = self.ranks.greatest(
+            self.signals.received,
+            self.deadline is not None and time.monotonic() >= self.deadline,
+            self.saver.is_overdue(),
+        )
+        # A time limit waits for one step, so that repeating a command always gets somewhere.
+        must_stop = (signal_number or (is_late and has_stepped)) and not (is_last and self.stage.name == "main")
+        if has_stepped:
+            validated, self._validated = self._validated, {}
+            if is_last or validated or self._is_due(self.log_every, self._default_log_every):
+                values = self.recorder.collect(validation=False)
+                self.journal.record(trainer, tick, values, validated, self.recorder.on_bar)
+            self.recorder.discard(validation=False)
+            is_best = self.saver.consider(tick, validated)
+            if is_last or is_best or must_stop or is_time_to_save or self._is_due(self.saver.every_ticks, None):
+                self.saver.save(trainer, is_last=is_last)
+            self.journal.advance(tick)
+        if must_stop:
+            raise Stopped(signal_number or None, tick)
+
+    def _is_due(self, every: int | None, default: int | None) -> bool:
+        """Whether the latest step reached or passed a multiple of `every` on the run's clock.
+
+        The default, a share of the stage's budget, counts from the stage's start instead.
+        """
+        step = self.stage.data.position
+        if every is not None:
+            return self.stage.tick(step) // every > self.stage.tick(step - 1) // every
+        ticks = self.stage.schedule.ticks_before
+        return default is not None and ticks(step) // default > ticks(step - 1) // default
+
+    def _step_epoch_schedulers(self, trainer: Trainer, module: LightningModule) -> None:
+        """To Lightning a stage is one long epoch, so it would never step these."""
+        for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():
+            if config.interval == "epoch":
+                if self.stage.schedule.steps_per_epoch is None:
+                    raise InputError("This data has no epochs. Give the scheduler interval='step'.")
+                if self.stage.data.position % (self.stage.schedule.steps_per_epoch * config.frequency) == 0:
+                    module.lr_scheduler_step(config.scheduler, None)

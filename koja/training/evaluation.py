@@ -1,0 +1,58 @@
+"""`koja evaluate`: a stored model's metrics on its own held-out records, or on other data."""
+
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from koja.errors import InputError
+from koja.runs.folder import find_run
+from koja.runs.model import load_with_blueprint
+from koja.runs.targets import check_trust
+from koja.training.micro_batches import MicroBatchRunner
+from koja.training.ranks import Ranks
+from koja.training.recorder import Recorder
+from koja.training.settings import check_settings
+from koja.training.stages import Stage, check_stages, open_stage
+from koja.training.trainer import make_trainer, quieten_lightning
+
+
+def evaluate(name: str, data_path: Path | None = None) -> dict[str, Any]:
+    """A module may define `evaluate(data, is_training_data)`; otherwise its validation loop is run."""
+    quieten_lightning()
+    run = find_run(name)
+    summary, config = run.summary(), run.config()
+    check_settings(config)
+    check_trust(config, run.config_file)
+    check_stages(config)
+    network, blueprint = load_with_blueprint(run.path)
+    if data_path is not None:
+        config["data"]["path"] = str(data_path.expanduser().absolute())
+    stage = open_stage("main", config, {"main": summary.get("pins", {})} if data_path is None else {})
+    is_training_data = stage.data.fingerprint() == summary.get("fingerprint")
+    if data_path is None and not is_training_data:
+        raise InputError(f"The data has changed since {run.path} was trained. Name the data to use with --data.")
+    module = stage.wrap(network, blueprint).eval()
+    own = getattr(module, "evaluate", None)
+    return _validate(module, stage) if own is None else own(stage.data, is_training_data)
+
+
+class _Collect(Callback):
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.values: dict[str, float] = {}
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.values = self.recorder.collect(validation=True)
+
+
+def _validate(module: LightningModule, stage: Stage) -> dict[str, float]:
+    if not len(stage.data.validation_batches()) or type(module).validation_step is LightningModule.validation_step:
+        raise InputError("This recipe has nothing to evaluate: it needs validation_batches and a validation_step.")
+    runner = MicroBatchRunner(Ranks(), seed=stage.config["seed"], bitwise=False, locate=stage.locate)
+    runner.recorder.attach(module)
+    collect = _Collect(runner.recorder)
+    trainer = {"accelerator": "cpu", "devices": 1, "enable_model_summary": False}
+    config = {**stage.config, "trainer": trainer, "callbacks": {}}
+    make_trainer(config, stage, runner, [collect]).validate(module, datamodule=stage.data, verbose=False)
+    return collect.values

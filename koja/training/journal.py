@@ -1,0 +1,81 @@
+"""What a run tells the world as it trains: metrics.jsonl, summary.json and the progress display. Rank 0 writes."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+
+from koja.runs.folder import Run
+from koja.training.progress import Progress, describe_metrics
+from koja.training.stages import Stage
+
+log = logging.getLogger(__name__)
+_SUMMARY_SECONDS = 10
+
+
+class Journal:
+    def __init__(self, run: Run, *, writes: bool, shows_progress: bool, latest: Mapping[str, float | None]) -> None:
+        self.run = run
+        self.writes = writes
+        self.latest = dict(latest)
+        """The newest value of every metric."""
+        self._progress = Progress() if writes and shows_progress else None
+        summary = run.summary() if writes else {}
+        self._saving_seconds = summary.get("saving_seconds", 0.0)
+        self._summarised_at = time.monotonic()
+        self._origin = self._summarised_at - summary.get("seconds", 0.0)
+
+    def begin_stage(self, stage: Stage) -> None:
+        if self._progress is not None:
+            label = "stage 1" if stage.name == "stage1" else "stage 2" if stage.first_tick else "training"
+            self._progress.begin(label, stage.first_tick, stage.tick(stage.data.position), stage.last_tick)
+
+    def end_stage(self) -> None:
+        if self._progress is not None:
+            self._progress.end()
+
+    def publish(self, trainer: Trainer, values: Mapping[str, float]) -> None:
+        """For callbacks, such as early stopping."""
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
+
+    def record(
+        self, trainer: Trainer, tick: int, trained: dict[str, float], validated: dict[str, float], on_bar: Iterable[str]
+    ) -> None:
+        """Timings stay out of the row, so that metrics.jsonl is the same bytes however a run was interrupted."""
+        values = trained | validated
+        row = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self.latest |= row
+        self.publish(trainer, values)
+        if not self.writes:
+            return
+        self.run.append_metrics({"tick": tick, **row})
+        if self._progress is not None:
+            self._progress.show({name: self.latest[name] for name in on_bar if name in self.latest})
+        if validated:
+            log.info(
+                "Validation at tick %s: %s", f"{tick:,}", describe_metrics({name: row[name] for name in validated})
+            )
+
+    def advance(self, tick: int) -> None:
+        if self._progress is not None:
+            self._progress.advance(tick)
+        if time.monotonic() - self._summarised_at > _SUMMARY_SECONDS:
+            self.summarise(ticks=tick)
+
+    def saved(self, tick: int, best: Mapping[str, Any] | None, seconds: float) -> None:
+        self._saving_seconds += seconds
+        self.summarise(ticks=tick, best=best)
+
+    def summarise(self, **changes: Any) -> None:
+        self._summarised_at = time.monotonic()
+        if self.writes:
+            self.run.update_summary(
+                metrics=self.latest,
+                seconds=round(self._summarised_at - self._origin, 3),
+                saving_seconds=round(self._saving_seconds, 3),
+                **changes,
+            )

@@ -1,0 +1,63 @@
+"""Progress in ticks: a bar on a terminal, and plain lines elsewhere and in train.log."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+log = logging.getLogger(__name__)
+_BAR_SECONDS = 0.2
+_LINE_SECONDS = 15
+
+
+def describe_metrics(values: Mapping[str, float | None]) -> str:
+    return "  ".join(f"{name} {'n/a' if value is None else f'{value:.4g}'}" for name, value in values.items())
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._live: Live | None = None
+        self._metrics = ""
+
+    def begin(self, label: str, first_tick: int, tick: int, last_tick: int) -> None:
+        self._label, self._first_tick, self._last_tick = label, first_tick, last_tick
+        self._tick = self._resumed_tick = tick
+        self._began = self._drawn = self._printed = time.monotonic()
+        self._metrics = ""
+        if sys.stderr.isatty() and (console := Console(stderr=True)).is_interactive:
+            self._live = Live(console=console, auto_refresh=False, redirect_stdout=False)
+            self._live.start()
+            console.show_cursor(True)  # a kill would leave it hidden
+
+    def show(self, metrics: Mapping[str, float | None]) -> None:
+        self._metrics = describe_metrics(metrics)
+
+    def advance(self, tick: int) -> None:
+        self._tick, now, is_last = tick, time.monotonic(), tick >= self._last_tick
+        if self._live is not None and (is_last or now - self._drawn > _BAR_SECONDS):
+            self._drawn = now
+            bar = ProgressBar(self._last_tick - self._first_tick, tick - self._first_tick, width=24)
+            row = Table.grid(padding=(0, 1))
+            row.add_row(self._label, bar, self._position())
+            self._live.update(Group(row, Text(self._metrics, style="dim")), refresh=True)
+        if is_last or now - self._printed > _LINE_SECONDS:
+            self._printed = now
+            level = logging.INFO if self._live is None else logging.DEBUG
+            log.log(level, "%s: %s  %s", self._label, self._position(), self._metrics)
+
+    def end(self) -> None:
+        if self._live is not None:
+            self._live.stop()
+            self._live = None
+
+    def _position(self) -> str:
+        rate = (self._tick - self._resumed_tick) / max(time.monotonic() - self._began, 1e-9)
+        left = timedelta(seconds=round((self._last_tick - self._tick) / rate)) if rate else "?"
+        return f"tick {self._tick:,}/{self._last_tick:,}  {rate:,.0f}/s  {left} left"

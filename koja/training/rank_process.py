@@ -1,0 +1,37 @@
+"""The life of one rank, from joining the others to leaving no process behind."""
+
+import multiprocessing
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+from koja.runs.folder import Run
+from koja.training.outcome import Outcome
+from koja.training.plan import Plan
+from koja.training.ranks import Ranks
+from koja.training.session import Session
+from koja.training.signals import Stopped, StopSignals
+from koja.training.trainer import choose_device
+
+
+def run_rank(
+    plan: Plan, ranks: Ranks, signals: StopSignals, deadline: float | None, on_open: Callable[[Run], None]
+) -> Outcome:
+    try:
+        ranks.join(on_gpu=choose_device(plan.config["trainer"], ranks).type == "cuda")
+        outcome = Outcome("finished", 0, Session(plan, ranks, signals, deadline).train(on_open))
+    except (Exception, Stopped, SystemExit) as error:
+        outcome = Outcome.of(error)
+    _end_workers()
+    if outcome.status != "failed":  # after a failure the other ranks may never answer
+        ranks.leave()
+    return outcome
+
+
+def _end_workers() -> None:
+    """Loader workers block the signals with which Python would end them at exit."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch would report each as a crash
+    for worker in multiprocessing.active_children():
+        with suppress(OSError):
+            worker.kill()
+            worker.join()

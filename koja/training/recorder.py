@@ -1,0 +1,111 @@
+"""Stands in for `self.log`, so that a logged value is a mean over the global batch, however the ranks share it."""
+
+import math
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from pytorch_lightning import LightningModule
+from torch import Tensor
+from torchmetrics import Metric
+
+from koja.data.step import gather
+from koja.errors import InputError
+
+_REDUCTIONS = ("mean", "sum", "max", "min")
+
+
+class _Entry(NamedTuple):
+    name: str
+    value: Any
+    """A number or, for a torchmetrics object, its name in the module."""
+    weight: float | None
+    """None outside a micro-batch, where every rank logs the same thing."""
+    reduction: str
+    on_bar: bool
+
+
+class Recorder:
+    """Lightning's own `log` keeps a step's last micro-batch, and hangs if only some ranks ask it to synchronise."""
+
+    def __init__(self) -> None:
+        self.records: int | None = None
+        """In the micro-batch that is being run."""
+        self.on_bar: dict[str, None] = {}
+        self._entries: dict[bool, list[_Entry]] = {False: [], True: []}
+
+    def attach(self, module: LightningModule) -> None:
+        self._module = module
+        self._metrics = {name: child for name, child in module.named_modules() if isinstance(child, Metric)}
+        module.log = self.log  # type: ignore[method-assign, assignment]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Recorder":
+        return self  # moving averages copy the module
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        *_: Any,
+        reduce_fx: Any = "mean",
+        batch_size: float | None = None,
+        **__: Any,
+    ) -> None:
+        reduction = getattr(reduce_fx, "__name__", reduce_fx)
+        if reduction not in _REDUCTIONS:
+            raise InputError(f"self.log({name!r}): reduce_fx must be one of {', '.join(_REDUCTIONS)}.")
+        if name == "tick":
+            raise InputError("self.log('tick'): that name is the run's own clock.")
+        if isinstance(value, Metric):
+            value = next((place for place, metric in self._metrics.items() if metric is value), None)
+            if value is None:
+                raise InputError(f"self.log({name!r}): a torchmetrics object must be an attribute of the module.")
+        elif isinstance(value, Tensor):
+            value = value.detach().clone()  # read only if this step is logged, which spares a GPU the wait
+        else:
+            value = float(value)
+        weight = None if self.records is None else self.records if batch_size is None else batch_size
+        self._entries[self._is_validating()].append(_Entry(name, value, weight, reduction, prog_bar))
+
+    def collect(self, *, validation: bool) -> dict[str, float]:
+        """What was logged since the last `collect` or `discard`. All ranks must call it."""
+        own = [
+            entry._replace(
+                value=entry.value if isinstance(entry.value, str) else float(entry.value),
+                weight=None if entry.weight is None else float(entry.weight),
+            )
+            for entry in self._entries[validation]
+        ]
+        by_name = defaultdict(list)
+        for entry in gather(own):
+            by_name[entry.name].append(entry)
+        self.on_bar |= dict.fromkeys(name for name, entries in by_name.items() if entries[0].on_bar)
+        values = {name: self._reduce(by_name[name]) for name in sorted(by_name)}
+        self.discard(validation=validation)
+        return values
+
+    def discard(self, *, validation: bool) -> None:
+        for place in {entry.value for entry in self._entries[validation] if isinstance(entry.value, str)}:
+            self._metrics[place].reset()
+        self._entries[validation].clear()
+
+    def _is_validating(self) -> bool:
+        return self._module.trainer.evaluating or self._module.trainer.sanity_checking
+
+    def _reduce(self, entries: list[_Entry]) -> float:
+        first = entries[0]
+        if isinstance(first.value, str):
+            value = float(self._metrics[first.value].compute())
+            self._metrics[first.value].reset()
+            return value
+        if any(entry.weight is None for entry in entries):
+            return entries[-1].value
+        counted = [(entry.value, entry.weight) for entry in entries if entry.weight]
+        values = [value for value, _ in counted]
+        if not values or not all(map(math.isfinite, values)):
+            return math.nan
+        if first.reduction == "mean":  # fsum is exact, so the order of the terms does not matter
+            return math.fsum(value * weight for value, weight in counted) / math.fsum(weight for _, weight in counted)
+        return (
+            math.fsum(values) if first.reduction == "sum" else max(values) if first.reduction == "max" else min(values)
+        )

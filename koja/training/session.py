@@ -1,0 +1,230 @@
+"""One rank's part in one start of a run: check everything, claim the folder, fit each stage, export."""
+
+import logging
+import platform
+from collections.abc import Callable
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import nn
+
+import koja
+from koja import logs
+from koja.data.step import gather
+from koja.errors import InputError
+from koja.runs import checkpoints
+from koja.runs.checkpoints import Checkpoint
+from koja.runs.folder import Run
+from koja.runs.model import Blueprint, check_blueprint, export, load_with_blueprint
+from koja.runs.targets import foreign_packages
+from koja.training.clock import TickClock
+from koja.training.journal import Journal
+from koja.training.micro_batches import MicroBatchRunner
+from koja.training.plan import Plan, choose_checkpoint, default_folder, short
+from koja.training.ranks import Ranks
+from koja.training.saver import Saver, main_metric
+from koja.training.signals import StopSignals
+from koja.training.stages import Stage, check_stages, open_stages
+from koja.training.trainer import make_trainer, quieten_lightning
+
+log = logging.getLogger(__name__)
+Trained = tuple[nn.Module | None, Blueprint]
+"""A stage-1 network and its blueprint. The network is None where a checkpoint will supply its weights."""
+
+
+class Session:
+    def __init__(self, plan: Plan, ranks: Ranks, signals: StopSignals, deadline: float | None) -> None:
+        self.plan = plan
+        self.config = plan.config
+        self.ranks = ranks
+        self.signals = signals
+        self.deadline = deadline
+        self._run = None if plan.run_dir is None else Run(plan.run_dir)
+
+    def train(self, on_open: Callable[[Run], None]) -> str:
+        """Returns what to print. `on_open` is called once the folder is this session's to write in."""
+        quieten_lightning()
+        torch.set_num_threads(self.config["threads"])
+        self.plan.check_trust()
+        check_stages(self.config)
+        checkpoint = self.ranks.from_leader(self._claim)
+        stages = open_stages(self.config, None if checkpoint is None else checkpoint.state["pins"])
+        self.identity = self._identify(stages)
+        if checkpoint is not None:
+            self._check_continuation(checkpoint, stages)
+        stage1 = self._borrowed_stage1(checkpoint)
+        remaining = stages if stage1 is None else stages[-1:]
+        metric = self._rehearse(remaining, stage1)
+
+        run = Run(self.ranks.from_leader(lambda: self._open_folder(stages, checkpoint, metric).path))
+        on_open(run)
+        journal = Journal(
+            run,
+            writes=self.ranks.is_leader,
+            shows_progress=self.config["trainer"].get("enable_progress_bar") is not False,
+            latest={} if checkpoint is None else checkpoint.state["metrics"],
+        )
+        for stage in remaining:
+            resumed = checkpoint if checkpoint is not None and checkpoint.state["stage"] == stage.name else None
+            module, network, blueprint = self._fit(stage, stage1, resumed, journal)
+            stage1 = network, blueprint
+
+        def finish() -> str:
+            export(network, blueprint, run.model)
+            journal.summarise(status="finished", reason=None, ticks=stage.tick(stage.data.position))
+            log.info("Finished. The model is in %s.", short(run.model))
+            return _closing_words(module, stage, run)
+
+        return self.ranks.from_leader(finish)
+
+    def _claim(self) -> Checkpoint | None:
+        if self._run is not None and self._run.exists():
+            self._run.lock()
+        self._existed = self._run is not None and self._run.exists()
+        return choose_checkpoint(self.plan)
+
+    def _identify(self, stages: list[Stage]) -> dict[str, Any]:
+        fingerprints = {stage.name: stage.data.fingerprint() for stage in stages}
+        if any(other != fingerprints for other in gather([fingerprints])):
+            raise InputError("The ranks read different data: data.path must hold the same records on every node.")
+        packages = {name: version(name) for name in ("torch", "pytorch-lightning", "numpy")}
+        return {
+            "config": self.config,
+            "fingerprints": fingerprints,
+            "pins": {stage.name: stage.data.pins() for stage in stages},
+            "versions": {"koja": koja.__version__, "python": platform.python_version(), **packages},
+        }
+
+    def _check_continuation(self, checkpoint: Checkpoint, stages: list[Stage]) -> None:
+        state = checkpoint.state
+        if state["fingerprints"] != self.identity["fingerprints"]:
+            raise InputError(
+                f"The data has changed since {checkpoint.path} was saved: its fingerprint was "
+                f"{state['fingerprints']['main']} and is now {self.identity['fingerprints']['main']}. "
+                "Point data.path at the original data, or start a new run."
+            )
+        stage = stages[-1]
+        if state["stage"] == stage.name and stage.steps < state["budget_steps"]:
+            raise InputError(
+                f"A run's budget may grow but not shrink: max_ticks was {stage.schedule.ticks_before(state['budget_steps'])}"
+                f", and would now be {stage.schedule.ticks_before(stage.steps)}."
+            )
+        for name, now in self.identity["versions"].items():
+            if state["versions"].get(name) != now:
+                log.warning("The run was saved under %s %s, and this is %s: its bytes may differ from an unbroken run's.",
+                            name, state["versions"].get(name), now)  # fmt: skip
+
+    def _borrowed_stage1(self, checkpoint: Checkpoint | None) -> Trained | None:
+        """Stage 1, where this session does not have to train it."""
+        trusted = () if self.plan.config_is_stored else foreign_packages(self.config)
+        if self.config.get("stage1") is None:
+            return None
+        if checkpoint is not None and checkpoint.state["stage"] == "main":
+            return None, check_blueprint(checkpoint.state["blueprint"].get("stage1"), checkpoint.path, trusted)
+        if self.config["stage1"].get("run") is not None:
+            return load_with_blueprint(self.config["stage1"]["run"], trusted)
+        return None
+
+    def _rehearse(self, stages: list[Stage], stage1: Trained | None) -> dict[str, Any]:
+        """Build every stage once, so that a bad value in the last is refused before the first has trained."""
+        for stage in stages:
+            blueprint = stage.blueprint(None if stage1 is None else stage1[1])
+            module, network = stage.build(blueprint, None if stage1 is None else stage1[0])
+            make_trainer(self.config, stage, self._runner(stage), [])
+            stage1 = network, blueprint
+        # A run of one stage need not build its model twice.
+        self._built = (module, network) if len(stages) == 1 else None
+        return main_metric(module)
+
+    def _open_folder(self, stages: list[Stage], checkpoint: Checkpoint | None, metric: dict[str, Any]) -> Run:
+        run = self._run = self._run or Run(default_folder(self.config))
+        run.lock()
+        if run.exists() and not self._existed:
+            raise InputError(
+                f"Another process started a run in {run.path} meanwhile. Repeat the command to go on with it."
+            )
+        self.config["run_dir"] = str(run.path)
+        tick = 0 if checkpoint is None else checkpoint.state["tick"]
+        earlier = run.summary() if self._existed else {}
+        report = stages[-1].data.report()
+        run.update_summary(
+            status="running",
+            reason=None,
+            recipe=self.config["recipe"],
+            ticks=tick,
+            max_ticks=stages[-1].last_tick,
+            metrics={} if checkpoint is None else checkpoint.state["metrics"],
+            main_metric=metric,
+            best=None if checkpoint is None else checkpoint.state["best"],
+            started=earlier.get("started", datetime.now(UTC).isoformat(timespec="seconds")),
+            resumed_at=[*earlier.get("resumed_at", []), tick] if earlier or checkpoint else [],
+            devices=self.ranks.size,
+            threads=self.config["threads"],
+            versions=self.identity["versions"],
+            fingerprint=self.identity["fingerprints"]["main"],
+            pins=self.identity["pins"]["main"],
+            left_out=[asdict(rejects) for rejects in report.left_out if rejects.count],
+        )
+        run.write_config(self.config)
+        logs.write_to(run.log_file)
+        checkpoints.set_aside_after(run, tick)
+        run.rewind_metrics(tick, run if self.plan.source_dir is None else Run(self.plan.source_dir))
+        if checkpoint is not None and not (own := run.checkpoints / checkpoints.checkpoint_name(tick)).exists():
+            checkpoints.write(checkpoints.read(checkpoint.path), own)  # a branch must not lean on its origin
+        for rejects in report.left_out:
+            if rejects.count:
+                log.warning("%s", rejects)
+        if checkpoint is not None:
+            log.info("Resuming %s at tick %s, from %s.", short(run.path), f"{tick:,}", checkpoint.path.name)
+        elif self._existed:
+            log.info("%s has no checkpoint yet: starting at tick 0.", short(run.path))
+        else:
+            log.info("Training in %s, up to tick %s.", short(run.path), f"{stages[-1].last_tick:,}")
+        return run
+
+    def _runner(self, stage: Stage) -> MicroBatchRunner:
+        return MicroBatchRunner(
+            self.ranks, seed=stage.config["seed"], bitwise=self.config["bitwise"], locate=stage.locate
+        )
+
+    def _fit(
+        self, stage: Stage, stage1: Trained | None, checkpoint: Checkpoint | None, journal: Journal
+    ) -> tuple[LightningModule, nn.Module, Blueprint]:
+        blueprint = stage.blueprint(None if stage1 is None else stage1[1])
+        module, network = self._built or stage.build(blueprint, None if stage1 is None else stage1[0])
+        state = {} if checkpoint is None else checkpoint.state
+        stage.data.position = state.get("step", 0)
+        if state.get("stopped_early") and stage.steps == state["budget_steps"]:
+            stage.steps = stage.data.position
+        if (pieces := len(stage.data.micro_batches(stage.schedule[0], 0))) < self.ranks.size:
+            log.warning("A step has %d micro-batch(es) for %d ranks, so some ranks are idle. A smaller %s would use them.",
+                        pieces, self.ranks.size, stage.key("data.micro_batch_size"))  # fmt: skip
+        runner = self._runner(stage)
+        runner.recorder.attach(module)
+        saver = Saver(stage, journal, {**self.identity, "blueprint": blueprint}, main_metric(module), state.get("best"))
+        clock = TickClock(
+            stage,
+            self.config,
+            ranks=self.ranks,
+            recorder=runner.recorder,
+            journal=journal,
+            saver=saver,
+            signals=self.signals,
+            deadline=self.deadline,
+        )
+        trainer = make_trainer(self.config, stage, runner, [clock, saver])
+        try:
+            trainer.fit(module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True)
+        finally:
+            journal.end_stage()
+        return module, network, blueprint
+
+
+def _closing_words(module: LightningModule, stage: Stage, run: Run) -> str:
+    showcase = getattr(module.eval(), "showcase", None)
+    with torch.no_grad():
+        return "" if showcase is None else showcase(stage.data, str(short(run.path)))

@@ -1,0 +1,156 @@
+"""Lightning strategies under which one batch is one whole step, run as micro-batches."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins import CheckpointIO
+from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from torch import Tensor
+from torch.optim import Optimizer
+
+from koja.data.step import Step
+from koja.errors import InputError
+from koja.runs import checkpoints
+from koja.training.gradients import Gradients, give_gradients, take_gradients
+from koja.training.micro_batches import MicroBatchRunner
+from koja.training.ranks import Ranks
+
+_Base = Strategy if TYPE_CHECKING else object
+
+
+class _Stepping(_Base):  # type: ignore[misc, valid-type]
+    runner: MicroBatchRunner
+    _summed: Gradients | None = None
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        self.runner.attach(self.lightning_module)
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        # Micro-batches move one by one, inside their keyed randomness.
+        return batch if isinstance(batch, Step) else super().batch_to_device(batch, device, dataloader_idx)
+
+    def training_step(self, step: Step, *rest: Any) -> Any:
+        module = self.lightning_module
+        self.runner.begin(step)
+        if not module.automatic_optimization:
+            output = super().training_step(step, *rest)
+            self.runner.refuse_inside_loop("training_step returned")
+            return output
+        take_gradients(self.runner.parameters)  # the previous step's
+        for batch in step.micro_batches():
+            output = super().training_step(batch, *rest)
+            loss, weight = (output.get("loss"), output.get("weight")) if isinstance(output, Mapping) else (output, None)
+            if isinstance(loss, Tensor):
+                self.backward(loss, self.optimizers[0], weight=weight)
+            elif output is not None:
+                raise InputError("training_step must return a loss, a dict with 'loss' and perhaps 'weight', or None.")
+        module.log("loss", self.runner.mean_loss, prog_bar=True)
+        # Lightning zeroes the gradients next and then calls `backward`, which is when these are handed back.
+        self._summed = take_gradients(self.runner.parameters)
+        return torch.tensor(self.runner.mean_loss)
+
+    def backward(
+        self, loss: Tensor, optimizer: Optimizer | None, *args: Any, weight: Any = None, **kwargs: Any
+    ) -> Tensor:
+        if self._summed is not None:
+            give_gradients(self.runner.parameters, self._summed)
+            self._summed = None
+        elif not self.runner.in_micro_batch:
+            super().backward(loss, optimizer, *args, **kwargs)
+        elif (weighted := self.runner.weigh(loss, weight)) is not None:
+            super().backward(weighted, optimizer, *args, **kwargs)
+        return loss.detach()
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.runner.refuse_inside_loop("An optimiser stepped")
+        return super().optimizer_step(*args, **kwargs)
+
+    def validation_step(self, step: Step, *rest: Any) -> Any:
+        output = None
+        for micro in step.share:
+            with self.runner.entering(micro, "validation") as batch:
+                output = super().validation_step(batch, *([micro.slot] if rest else []))
+        return output
+
+
+class SingleStepping(_Stepping, SingleDeviceStrategy):
+    pass
+
+
+class DistributedStepping(_Stepping, DDPStrategy):
+    def configure_ddp(self) -> None:
+        """Start every rank from rank 0's weights, as the wrapper that this replaces would."""
+        assert self.lightning_module is not None
+        for tensor in self.lightning_module.state_dict().values():
+            if isinstance(tensor, Tensor):
+                dist.broadcast(shared := tensor.contiguous(), src=0)
+                tensor.copy_(shared)
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        # `save_hyperparameters` keeps whatever a module was built with. The run's config has all of it anyway.
+        for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+            if key in checkpoint:
+                checkpoint[key] = {name: value for name, value in checkpoint[key].items() if _is_plain(value)}
+                checkpoint.pop(f"{key.removesuffix('hyper_parameters')}hparams_type", None)
+        checkpoints.write(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return checkpoints.read(Path(path))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+class _StartedRanks(LightningEnvironment):
+    """Tells Lightning that the ranks exist, so that it neither starts processes nor requeues jobs."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks = ranks
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def world_size(self) -> int:
+        return self.ranks.size
+
+    def global_rank(self) -> int:
+        return self.ranks.rank
+
+    def local_rank(self) -> int:
+        return self.ranks.local_rank
+
+    def node_rank(self) -> int:
+        return self.ranks.rank // self.ranks.local_size
+
+    def teardown(self) -> None:
+        pass
+
+
+def make_strategy(runner: MicroBatchRunner, device: torch.device) -> Strategy:
+    strategy: SingleStepping | DistributedStepping
+    if runner.ranks.size == 1:
+        strategy = SingleStepping(device, checkpoint_io=AtomicCheckpointIO())
+    else:
+        strategy = DistributedStepping(
+            cluster_environment=_StartedRanks(runner.ranks), checkpoint_io=AtomicCheckpointIO()
+        )
+    strategy.runner = runner
+    return strategy
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_plain, [*value, *value.values()]))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str)

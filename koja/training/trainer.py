@@ -1,0 +1,109 @@
+"""Make Lightning's Trainer from the `trainer` keys."""
+
+import logging
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning_fabric.utilities.exceptions import MisconfigurationException
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.utilities.warnings import PossibleUserWarning
+
+from koja.errors import InputError
+from koja.runs.targets import build, check_arguments
+from koja.training.config import Config
+from koja.training.micro_batches import MicroBatchRunner
+from koja.training.ranks import Ranks
+from koja.training.stages import Stage
+from koja.training.strategy import make_strategy
+
+_HANDLED_HERE = (
+    "accelerator",
+    "devices",
+    "num_nodes",
+    "strategy",
+    "max_time",
+    "enable_progress_bar",
+    "limit_val_batches",
+)
+
+
+def quieten_lightning() -> None:
+    for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    # These warn of what koja does on purpose: frozen parts, no held-out data, a loader that keeps no state.
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", module=r"pytorch_lightning\.utilities\._pytree")
+
+
+def accelerator_of(settings: Config) -> str:
+    chosen = settings["accelerator"]
+    if chosen == "cpu":
+        return "cpu"
+    present = "cuda" if torch.cuda.device_count() else "mps" if torch.backends.mps.is_available() else "cpu"
+    if chosen != "auto" and (present == "cpu" or chosen not in ("gpu", present)):
+        raise InputError(f"trainer.accelerator={chosen}, but torch finds no such device here.")
+    return present
+
+
+def device_indices(settings: Config) -> list[int]:
+    """One for each rank of this node."""
+    devices, accelerator = settings["devices"], accelerator_of(settings)
+    present = torch.cuda.device_count() if accelerator == "cuda" else 1
+    indices = devices if isinstance(devices, list) else list(range(present if devices in ("auto", -1) else devices))
+    if accelerator != "cpu" and max(indices) >= present:
+        raise InputError(f"trainer.devices={devices}, but this machine has {present} such device(s).")
+    return indices
+
+
+def choose_device(settings: Config, ranks: Ranks) -> torch.device:
+    accelerator = accelerator_of(settings)
+    if accelerator != "cuda":
+        return torch.device(accelerator)
+    indices = device_indices(settings)
+    # A launcher may show each rank all of its node's GPUs, or only its own.
+    index = (
+        indices[ranks.local_rank] if len(indices) == ranks.local_size else ranks.local_rank % torch.cuda.device_count()
+    )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbacks: Sequence[Callback]) -> Trainer:
+    settings, ranks = config["trainer"], runner.ranks
+    passed: dict[str, Any] = {key: value for key, value in settings.items() if key not in _HANDLED_HERE}
+    check_arguments({"_target_": "pytorch_lightning.Trainer", **passed}, "trainer")
+    device = choose_device(settings, ranks)
+    if config["bitwise"] and device.type == "cuda" and passed.get("deterministic") is None:
+        passed["deterministic"] = True
+    batches, limit = len(stage.data.validation_batches()), settings.get("limit_val_batches")
+    if limit is not None:  # over all ranks, unlike Lightning's
+        stage.data.validation_limit = math.ceil(limit * batches) if isinstance(limit, float) else limit
+    strategy = make_strategy(runner, device)
+    try:
+        trainer = Trainer(
+            **build(passed, "trainer"),
+            accelerator=device.type,
+            devices=1 if device.index is None else [device.index],
+            strategy=strategy,
+            callbacks=[*callbacks, *filter(None, build(config["callbacks"], "callbacks").values())],
+            limit_val_batches=1.0 if batches and limit != 0 else 0,
+            max_epochs=-1,
+            check_val_every_n_epoch=None,
+            val_check_interval=2**62,
+            use_distributed_sampler=False,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            default_root_dir=os.devnull,
+        )
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise InputError(f"Lightning refuses the trainer settings: {error}") from error
+    if ranks.size > 1:
+        strategy.parallel_devices = [device] * ranks.local_size  # type: ignore[attr-defined]
+    # Lightning's SIGTERM handler runs a collective from inside the signal, which can hang every rank.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    return trainer
