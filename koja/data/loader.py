@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import signal
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -80,6 +81,7 @@ class TrainingLoader(Iterable[Step]):
             collate_fn=_unchanged,
             num_workers=self.workers,
             worker_init_fn=_start_worker,
+            multiprocessing_context="fork" if self.workers and sys.platform == "linux" else None,
             pin_memory=self.pin_memory,
             generator=torch.Generator(),  # or starting it would draw from the global generator
         )

@@ -109,14 +109,11 @@ class Session:
             )
         stage = stages[-1]
         if state["stage"] == stage.name and stage.steps < state["budget_steps"]:
-            raise InputError(
-                f"A run's budget may grow but not shrink: max_ticks was {stage.schedule.ticks_before(state['budget_steps'])}"
-                f", and would now be {stage.schedule.ticks_before(stage.steps)}."
-            )
-        for name, now in self.identity["versions"].items():
-            if state["versions"].get(name) != now:
-                log.warning("The run was saved under %s %s, and this is %s: its bytes may differ from an unbroken run's.",
-                            name, state["versions"].get(name), now)  # fmt: skip
+            before, now = map(stage.schedule.ticks_before, (state["budget_steps"], stage.steps))
+            raise InputError(f"A budget may grow but not shrink: max_ticks was {before}, and would now be {now}.")
+        for name, present in self.identity["versions"].items():
+            if (saved := state["versions"].get(name)) != present:
+                log.warning("Saved under %s %s and resumed under %s: the bytes may differ.", name, saved, present)
 
     def _borrowed_stage1(self, checkpoint: Checkpoint | None) -> Trained | None:
         """Stage 1, where this session does not have to train it."""
@@ -201,8 +198,8 @@ class Session:
         if state.get("stopped_early") and stage.steps == state["budget_steps"]:
             stage.steps = stage.data.position
         if (pieces := len(stage.data.micro_batches(stage.schedule[0], 0))) < self.ranks.size:
-            log.warning("A step has %d micro-batch(es) for %d ranks, so some ranks are idle. A smaller %s would use them.",
-                        pieces, self.ranks.size, stage.key("data.micro_batch_size"))  # fmt: skip
+            key = stage.key("data.micro_batch_size")
+            log.warning("%d of %d ranks are idle: %s gives too few micro-batches.", self.ranks.size - pieces, self.ranks.size, key)
         runner = self._runner(stage)
         runner.recorder.attach(module)
         saver = Saver(stage, journal, {**self.identity, "blueprint": blueprint}, main_metric(module), state.get("best"))

@@ -84,6 +84,9 @@ class SingleStepping(_Stepping, SingleDeviceStrategy):
 
 
 class DistributedStepping(_Stepping, DDPStrategy):
+    def _configure_launcher(self) -> None:
+        """The ranks are running already, and Lightning's launcher would change their thread count."""
+
     def configure_ddp(self) -> None:
         """Start every rank from rank 0's weights, as the wrapper that this replaces would."""
         assert self.lightning_module is not None

@@ -231,7 +231,7 @@ class MlpBridge(Bridge):
         )
 
     def condition(self, guides: Tensor, ages: Tensor) -> list[_PartContext]:
-        return [part.condition(guides[:, place], ages * place) for place, part in enumerate(self._parts())]
+        return [part.condition(guides[:, place], ages) for place, part in enumerate(self._parts())]
 
     def denoise(self, noisy: Tensor, levels: Tensor, context: list[_PartContext]) -> Tensor:
         signal = noisy * (levels * torch.pi / 2).cos()[:, None, None]  # at level 1 there is none to look at

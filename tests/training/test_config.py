@@ -1,0 +1,148 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+from support import ROOT, TOY, koja, summary, toy, weights
+
+from koja.errors import InputError
+from koja.training.config import Request
+from koja.training.overrides import parse
+from koja.training.settings import time_limit_seconds
+from koja.training.stages import check_stages
+
+
+def compose(*arguments):
+    return Request([parse(argument) for argument in arguments]).compose()
+
+
+@pytest.mark.parametrize("group", ["data", "experiment", "trainer", "logger"])
+def test_every_choice_composes_into_objects_that_take_its_keys(group):
+    assert Request().options(group)
+    for option in Request().options(group):
+        config = compose(f"{group}={option}")
+        assert config["choices"][group] == option
+        check_stages(config)
+
+
+@pytest.mark.parametrize("experiment", ["null", "names_tiny", "names_reference"])
+def test_data_alone_picks_its_usual_model(experiment):
+    config = compose(f"experiment={experiment}", "data=stage1")
+    assert (config["choices"]["model"], config.get("stage1")) == ("autoencoder", None)
+    assert config["model"]["lr"] == compose(f"experiment={experiment}")["stage1"]["model"]["lr"]
+    check_stages(config)
+
+
+@pytest.mark.parametrize("path", ["/데이터/이름 표", "/名前(2024)", "/a=b,c", "/2024", "/café [1]", "/it's", "/a\\b"])
+def test_paths_need_no_inner_quotes(path):
+    assert compose(f"data.path={path}")["data"]["path"] == path
+
+
+def test_values_as_people_type_them(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/민준")
+    config = compose("data.path=~/x", "data.ko.name_column=이름", "run_dir='/q r/${seed}'", "seed=7", "max_ticks=1e6")
+    assert (config["data"]["path"], config["data"]["ko"]["name_column"]) == ("/home/민준/x", "이름")
+    assert (config["run_dir"], config["max_ticks"]) == ("/q r/7", 1_000_000)
+    assert compose("+trainer.precision=bf16-mixed", "hydra.run.dir=/x")["run_dir"] == "/x"
+
+
+def test_a_typed_budget_clears_the_presets_other_limit():
+    config = compose("max_epochs=500", "stage1.max_ticks=10")
+    assert (config["max_ticks"], config["stage1"]["max_epochs"]) == (None, None)
+
+
+@pytest.mark.parametrize(("text", "seconds"), [("01:02:00:05", 93605), ("02:00:05", 7205), (90, 90), ({"hours": 1}, 3600)])
+def test_time_limits(text, seconds):
+    assert time_limit_seconds(text) == seconds
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("data.batchsize=8", "Did you mean data.batch_size?"),
+        ("lr=1", "Did you mean model.lr?"),
+        ("trainer.device=2", "Did you mean trainer.devices?"),
+        ("modle.lr=1", "Did you mean model.lr?"),
+        ("data=stag2", "Did you mean stage2?"),
+        ("experiment=name_tiny", "Did you mean names_tiny?"),
+        ("trainer.accelerator=cpus", "Did you mean cpu?"),
+        ("trainer.max_steps=5", "Use max_ticks"),
+        ("+trainer.accumulate_grad_batches=2", "Use data.micro_batch_size"),
+        ("seed=null", "seed must be a whole number"),
+        ("max_ticks=0", "max_ticks must be a whole number, at least 1"),
+        ("model.lr=fast", "model.lr must be a number"),
+        ("model.lr=-1", "model.lr must be a number, at least 0"),
+        ("bitwise=yes", "true or false"),
+        ("trainer.max_time=soon", "DD:HH:MM:SS"),
+        ("seed=1,2", "Add -m"),
+        ("seed", "key=value"),
+        ("data.path=", "is empty"),
+        ("seed=${nothing}", "Cannot resolve seed"),
+    ],
+)
+def test_refusals_need_no_torch(argument, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        compose(argument)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["data=stage1", "model=diffuser"], "Did you mean model=autoencoder?"),
+        (["data=stage2", "model=autoencoder"], "Did you mean model=diffuser?"),
+        (["+data.batchsize=8"], "Did you mean data.batch_size?"),
+        (["+trainer.precison=16"], "Did you mean trainer.precision?"),
+        (["trainer.precision=17"], "Precision"),
+        (["data.batch_size=eight"], "data.batch_size must be a whole number"),
+        (["data.batch_size=0"], "data.batch_size must be a whole number, at least 1"),
+        (["model.network.bridge.sampling_steps=0"], "sampling_steps"),
+        (["data.path=nowhere"], "does not exist"),
+        (["stage1.run=nowhere"], "is not a run"),
+    ],
+)
+def test_a_refused_command_creates_nothing(tmp_path, arguments, message):
+    assert message in koja("train", *arguments, cwd=tmp_path, code=2).stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_line_and_its_refusals_do_not_import_torch():
+    script = "import sys; from koja.cli import main; [main(a) for a in (['runs'], ['train', 'sead=1'])]; print(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "Did you mean seed?" in result.stderr
+    assert "torch" not in result.stdout.split()
+
+
+def test_train_py_prints_the_config():
+    result = subprocess.run([sys.executable, ROOT / "train.py", "seed=3", "--cfg", "job"], capture_output=True, check=True)
+    assert yaml.safe_load(result.stdout) == compose("seed=3")
+
+
+def test_a_sweep_gives_each_job_a_process_and_a_folder_and_outlives_a_failure(tmp_path, unbroken):
+    command = "train", "-m", *TOY, "model.lr=0.01,-1", f"hydra.sweep.dir={tmp_path}"
+    assert "1 of 2 jobs did not finish" in koja(*command, code=1).stderr
+    assert weights(tmp_path / "model.lr=0.01") == weights(unbroken())
+    assert "has finished" in koja(*command, code=1).stderr
+
+
+def test_progress_is_plain_lines_off_a_terminal(run):
+    result = toy(run)
+    assert re.search(r"training: tick 300/300  [\d,]+/s  0:00:00 left  loss \d", result.stderr)
+    assert "\x1b" not in result.stderr
+    assert "tick 300/300" in (run / "train.log").read_text()
+    assert result.stdout == ""
+
+
+def test_progress_is_a_bar_on_a_terminal(run):
+    reader, terminal = pty.openpty()
+    command = [sys.executable, "-m", "koja", "train", *TOY, f"run_dir={run}"]
+    with subprocess.Popen(command, stderr=terminal, env={**os.environ, "TERM": "xterm", "COLUMNS": "120"}):
+        os.close(terminal)
+        shown = b""
+        with pytest.raises(OSError):  # how a terminal says that the other side has gone
+            while chunk := os.read(reader, 4096):
+                shown += chunk
+    assert re.search(r"━.*tick 300/300 .*/s .* left", shown.decode())
+    assert summary(run)["status"] == "finished"
