@@ -1,4 +1,4 @@
-"""What every child process of a run does first, so that none outlives the run."""
+"""No child process outlives its run."""
 
 import ctypes
 import multiprocessing
@@ -26,3 +26,11 @@ def die_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def end_children() -> None:
+    """By SIGKILL, since loader workers block the signal with which Python would end them at exit."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch would report each as a crash
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()

@@ -17,5 +17,3 @@ def without_privileges(arguments):
         header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
         assert ctypes.CDLL(None).capset(header, none) == 0
     return main(arguments)
-
-

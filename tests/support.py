@@ -29,7 +29,9 @@ def toy(run, *overrides, fault="", seen="", **options):
 
 
 def resume_toy(run, *overrides, **options):
-    return koja("train", "--config-dir", TOY_CONF, f"resume={run}", *overrides, env={"KOJA_TRUST": "toy_recipe"}, **options)
+    return koja(
+        "train", "--config-dir", TOY_CONF, f"resume={run}", *overrides, env={"KOJA_TRUST": "toy_recipe"}, **options
+    )
 
 
 def survivors(process, patience=5):

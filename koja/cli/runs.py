@@ -7,9 +7,9 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from koja.cli.printing import printed
+from koja.hints import short
 from koja.runs.folder import OUTPUTS
 from koja.runs.listing import list_runs
-from koja.training.plan import short
 
 log = logging.getLogger(__name__)
 _MAX_KEYS_SHOWN = 6

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -93,7 +93,7 @@ class TrainingLoader(Iterable[Step]):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _unchanged(step: Step) -> Step:
+def _unchanged(step: Any) -> Any:
     return step
 
 

@@ -62,7 +62,7 @@ def examine(path: Path) -> Checkpoint:
                 raise ValueError(f"{entry} fails its checksum")
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
             raise ValueError(f"it names {', '.join(sorted(unsafe))}, which weights-only loading refuses")
-        state = read(path, mmap=True).get("koja")
+        state: Any = read(path, mmap=True).get("koja")
     except PermissionError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:

@@ -1,7 +1,7 @@
 """Check a recipe, koja's or your own, against the resume contract, with real processes and real signals.
 
-    def test_my_recipe(tmp_path):
-        koja.testing.check_contract(["data=mine", "model=mine", "max_ticks=600"], tmp_path, config_dir="conf")
+def test_my_recipe(tmp_path):
+    koja.testing.check_contract(["data=mine", "model=mine", "max_ticks=600"], tmp_path, config_dir="conf")
 """
 
 from koja.testing.contract import Contract, ContractError, check_contract, tiny_presets

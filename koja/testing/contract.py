@@ -87,7 +87,9 @@ class Contract:
         self._require_resumed(mixed := self._train("ranks", "bitwise=true", "trainer.devices=1"))
         advice = "Something depends on the rank, or passes from one micro-batch to the next."
         _compare(single, mixed, "On 3, 2 and 1 ranks", advice, metrics=False)
-        _compare(single, self._train("three-ranks", "bitwise=true", "trainer.devices=3"), "On 3 ranks", advice, metrics=False)
+        _compare(
+            single, self._train("three-ranks", "bitwise=true", "trainer.devices=3"), "On 3 ranks", advice, metrics=False
+        )
 
     def check_export(self) -> None:
         """`model/` loads on its own, and holds the last checkpoint's weights."""
@@ -127,14 +129,20 @@ class Contract:
     def _require_resumed(run: Run) -> None:
         summary = run.summary()
         if not any(0 < tick < summary["ticks"] for tick in summary["resumed_at"]):
-            raise ContractError("The run ended before it could be interrupted, so nothing was checked. Give it more steps.")
+            raise ContractError(
+                "The run ended before it could be interrupted, so nothing was checked. Give it more steps."
+            )
 
 
 def _compare(expected: Run, found: Run, what: str, advice: str, *, metrics: bool = True) -> None:
     if (expected.model / WEIGHTS).read_bytes() != (found.model / WEIGHTS).read_bytes():
         first, second = load_file(expected.model / WEIGHTS), load_file(found.model / WEIGHTS)
         gaps = {name: float((first[name].double() - second[name].double()).abs().sum()) for name in first}
-        raise ContractError(f"{what}, the run ends with other weights, most of all in {max(gaps, key=gaps.__getitem__)}. {advice}")
+        raise ContractError(
+            f"{what}, the run ends with other weights, most of all in {max(gaps, key=gaps.__getitem__)}. {advice}"
+        )
     if metrics and (rows := expected.metrics()) != (others := found.metrics()):
-        difference = next((pair for pair in zip(rows, others, strict=False) if pair[0] != pair[1]), "the number of rows")
+        difference = next(
+            (pair for pair in zip(rows, others, strict=False) if pair[0] != pair[1]), "the number of rows"
+        )
         raise ContractError(f"{what}, the run logs other metrics: {difference}. {advice}")

@@ -101,9 +101,9 @@ class BufferMerge:
         for name, mean, variance in statistics:
             layer = self.norms[name]
             momentum = layer.momentum or 0.0
-            if isinstance(layer, _BatchNorm):
-                layer.num_batches_tracked += 1  # type: ignore[operator]
-                momentum = 1 / int(layer.num_batches_tracked) if layer.momentum is None else momentum  # type: ignore[arg-type]
+            if isinstance(self.layers[name], _BatchNorm):
+                layer.num_batches_tracked += 1
+                momentum = 1 / int(layer.num_batches_tracked) if layer.momentum is None else momentum
             for running, new in ((layer.running_mean, mean), (layer.running_var, variance)):
                 running.lerp_(new.to(running), momentum)
         for key in dict.fromkeys(key for key, _ in results):

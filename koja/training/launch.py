@@ -8,10 +8,12 @@ from dataclasses import replace
 
 from koja import logs
 from koja.errors import InputError, KojaError
+from koja.hints import short
+from koja.processes import end_children
 from koja.runs.folder import Run
 from koja.training.config import Request
 from koja.training.outcome import Outcome, conclude
-from koja.training.plan import Plan, make_plan, short
+from koja.training.plan import Plan, make_plan
 from koja.training.ranks import Ranks
 from koja.training.settings import time_limit_seconds
 from koja.training.signals import Stopped, StopSignals
@@ -27,7 +29,11 @@ class _Start:
         self.began = time.monotonic()
         self.plan = Plan({}, None)
         self.run: Run | None = None
-        self.signals = StopSignals(lambda number: self.conclude(Outcome.of(Stopped(number))))
+        self.signals = StopSignals(self._abort)
+
+    def _abort(self, signal_number: int) -> None:
+        end_children()
+        self.conclude(Outcome.of(Stopped(signal_number)))
 
     def open(self, run: Run) -> None:
         self.run = run

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import shlex
-import sys
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from koja.errors import InputError
 from koja.files import writing
+from koja.hints import command, short
 from koja.runs.folder import OUTPUTS, Run, find_run
 from koja.runs.targets import check_trust, foreign_packages
 from koja.training.config import BUDGET_KEYS, Config, Request
@@ -42,13 +41,8 @@ class Plan:
 
     def resume_command(self, run: Run) -> str:
         trusted = ",".join(sorted(foreign_packages(self.config)))
-        program = ["python", sys.argv[0]] if Path(sys.argv[0]).name == "train.py" else ["koja", "train"]
         folder = [] if self.config_dir is None else ["--config-dir", str(self.config_dir)]
-        return f"KOJA_TRUST={trusted} " * bool(trusted) + shlex.join([*program, *folder, f"resume={short(run.path)}"])
-
-
-def short(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) and path != Path.cwd() / "last" else path
+        return f"KOJA_TRUST={trusted} " * bool(trusted) + command("train", *folder, f"resume={short(run.path)}")
 
 
 def make_plan(request: Request) -> Plan:

@@ -1,10 +1,8 @@
 """The life of one rank, from joining the others to leaving no process behind."""
 
-import multiprocessing
-import signal
 from collections.abc import Callable
-from contextlib import suppress
 
+from koja.processes import end_children
 from koja.runs.folder import Run
 from koja.training.outcome import Outcome
 from koja.training.plan import Plan
@@ -22,16 +20,7 @@ def run_rank(
         outcome = Outcome("finished", 0, Session(plan, ranks, signals, deadline).train(on_open))
     except (Exception, Stopped, SystemExit) as error:
         outcome = Outcome.of(error)
-    _end_workers()
+    end_children()
     if outcome.status != "failed":  # after a failure the other ranks may never answer
         ranks.leave()
     return outcome
-
-
-def _end_workers() -> None:
-    """Loader workers block the signals with which Python would end them at exit."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch would report each as a crash
-    for worker in multiprocessing.active_children():
-        with suppress(OSError):
-            worker.kill()
-            worker.join()

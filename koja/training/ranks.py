@@ -10,6 +10,7 @@ from koja.errors import InputError, KojaError
 
 T = TypeVar("T")
 _TIMEOUT = timedelta(minutes=30)
+_FIRST_SLURM_PORT = 15_000
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,11 @@ class Ranks:
             if size > 1 and "SLURM_PROCID" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
                 from pytorch_lightning.plugins.environments import SLURMEnvironment
 
-                slurm = SLURMEnvironment(auto_requeue=False)
+                nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_NODELIST"]
+                host = env.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(nodes)
+                port = env.get("MASTER_PORT") or _FIRST_SLURM_PORT + int(env["SLURM_JOB_ID"]) % 10_000
                 per_node = -(-size // int(env.get("SLURM_NNODES", 1)))
-                address = f"tcp://{slurm.main_address}:{slurm.main_port}"
-                return cls(slurm.global_rank(), size, slurm.local_rank(), per_node, address)
+                return cls(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), per_node, f"tcp://{host}:{port}")
         except (KeyError, ValueError) as error:
             raise InputError(f"Cannot read this rank's place from the launcher's environment: {error}.") from error
         return None

@@ -36,7 +36,7 @@ class Recorder:
     def attach(self, module: LightningModule) -> None:
         self._module = module
         self._metrics = {name: child for name, child in module.named_modules() if isinstance(child, Metric)}
-        module.log = self.log  # type: ignore[method-assign, assignment]
+        module.log = self.log  # type: ignore[method-assign]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recorder":
         return self  # moving averages copy the module

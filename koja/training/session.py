@@ -16,6 +16,7 @@ import koja
 from koja import logs
 from koja.data.step import gather
 from koja.errors import InputError
+from koja.hints import short
 from koja.runs import checkpoints
 from koja.runs.checkpoints import Checkpoint
 from koja.runs.folder import Run
@@ -24,7 +25,7 @@ from koja.runs.targets import foreign_packages
 from koja.training.clock import TickClock
 from koja.training.journal import Journal
 from koja.training.micro_batches import MicroBatchRunner
-from koja.training.plan import Plan, choose_checkpoint, default_folder, short
+from koja.training.plan import Plan, choose_checkpoint, default_folder
 from koja.training.ranks import Ranks
 from koja.training.saver import Saver, main_metric
 from koja.training.signals import StopSignals
@@ -199,7 +200,12 @@ class Session:
             stage.steps = stage.data.position
         if (pieces := len(stage.data.micro_batches(stage.schedule[0], 0))) < self.ranks.size:
             key = stage.key("data.micro_batch_size")
-            log.warning("%d of %d ranks are idle: %s gives too few micro-batches.", self.ranks.size - pieces, self.ranks.size, key)
+            log.warning(
+                "%d of %d ranks are idle: %s gives too few micro-batches.",
+                self.ranks.size - pieces,
+                self.ranks.size,
+                key,
+            )
         runner = self._runner(stage)
         runner.recorder.attach(module)
         saver = Saver(stage, journal, {**self.identity, "blueprint": blueprint}, main_metric(module), state.get("best"))

@@ -98,7 +98,8 @@ def stage_configs(config: Config) -> dict[str, Config]:
 
 def check_stages(config: Config) -> None:
     """All that can be refused without reading any data."""
-    for name, stage in stage_configs(config).items():
+    # The main stage first: stage 1 inherits its data keys, and their mistakes.
+    for name, stage in reversed(stage_configs(config).items()):
         prefix = "" if name == "main" else f"{name}."
         data = _locate_class(stage["data"], f"{prefix}data", ScheduledDataModule)
         model = _locate_class(stage["model"], f"{prefix}model", LightningModule)

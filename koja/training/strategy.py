@@ -55,17 +55,16 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
         self._summed = take_gradients(self.runner.parameters)
         return torch.tensor(self.runner.mean_loss)
 
-    def backward(
-        self, loss: Tensor, optimizer: Optimizer | None, *args: Any, weight: Any = None, **kwargs: Any
-    ) -> Tensor:
+    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        weight = kwargs.pop("weight", None)
         if self._summed is not None:
             give_gradients(self.runner.parameters, self._summed)
             self._summed = None
         elif not self.runner.in_micro_batch:
-            super().backward(loss, optimizer, *args, **kwargs)
-        elif (weighted := self.runner.weigh(loss, weight)) is not None:
+            super().backward(closure_loss, optimizer, *args, **kwargs)
+        elif (weighted := self.runner.weigh(closure_loss, weight)) is not None:
             super().backward(weighted, optimizer, *args, **kwargs)
-        return loss.detach()
+        return closure_loss.detach()
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         self.runner.refuse_inside_loop("An optimiser stepped")

@@ -6,15 +6,15 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
 from koja import logs
-from koja.processes import STOP_SIGNALS, die_with_parent
+from koja.processes import STOP_SIGNALS, die_with_parent, end_children
 from koja.runs.folder import Run
 from koja.training.outcome import Outcome
 from koja.training.plan import Plan
@@ -40,9 +40,9 @@ def supervise(
                 with suppress(ProcessLookupError):
                     os.kill(process.pid, number)
 
-    with tempfile.TemporaryDirectory(prefix="koja-") as folder:
+    with _meeting_file() as meeting_file:
         if places[0].size == len(places):  # one node: meet through a file, and talk over loopback only
-            places = [replace(place, meeting_place=f"file://{folder}/ranks") for place in places]
+            places = [replace(place, meeting_place=f"file://{meeting_file}") for place in places]
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each rank has handlers of its own
@@ -56,9 +56,17 @@ def supervise(
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
             return _watch(ranks, on_open)
         finally:
-            pass_on(signal.SIGKILL)
-            for process in ranks.values():
-                process.join()
+            end_children()
+
+
+@contextmanager
+def _meeting_file() -> Iterator[str]:
+    if sys.platform == "linux":  # a file without a name, which not even a SIGKILL leaves behind
+        with tempfile.TemporaryFile() as file:
+            yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield f"{folder}/ranks"
 
 
 def _rank(plan: Plan, ranks: Ranks, deadline: float | None, supervisor: Connection) -> None:

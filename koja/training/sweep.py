@@ -12,12 +12,13 @@ from pathlib import Path
 from koja import logs
 from koja.data.cache import digest
 from koja.errors import InputError, KojaError
+from koja.hints import short
 from koja.processes import die_with_parent
 from koja.runs.folder import OUTPUTS
 from koja.training.config import Request
 from koja.training.launch import train
 from koja.training.overrides import Override, expand, parse_sweep
-from koja.training.plan import new_dated_folder, short
+from koja.training.plan import new_dated_folder
 from koja.training.signals import StopSignals
 
 log = logging.getLogger(__name__)

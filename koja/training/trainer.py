@@ -34,8 +34,9 @@ _HANDLED_HERE = (
 def quieten_lightning() -> None:
     for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    # These warn of what koja does on purpose: frozen parts, no held-out data, a loader that keeps no state.
+    # These warn of what koja does on purpose: frozen parts, a rank without validation batches, a loader that keeps no state.
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", message=".*was called before the ``update`` method")
     warnings.filterwarnings("ignore", module=r"pytorch_lightning\.utilities\._pytree")
 
 

@@ -29,7 +29,8 @@ def test_tiny_presets_have_twenty_steps_of_three_micro_batches():
 
 
 @pytest.mark.parametrize(
-    ("flaw", "check", "message"), [("unkeyed", "check_resume", "unkeyed generator"), ("rank", "check_ranks", "the rank")]
+    ("flaw", "check", "message"),
+    [("unkeyed", "check_resume", "unkeyed generator"), ("rank", "check_ranks", "the rank")],
 )
 def test_a_flawed_recipe_is_caught(tmp_path, monkeypatch, flaw, check, message):
     monkeypatch.setenv("TOY_FAULT", "sleep0.005:step:*")

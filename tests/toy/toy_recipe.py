@@ -100,7 +100,9 @@ class Regressor(LightningModule):
             "spectral": nn.utils.parametrizations.spectral_norm(nn.Linear(16, 16)),
             "cumulative": nn.BatchNorm1d(16, momentum=None),
         }.get(extra, nn.BatchNorm1d(16))
-        self.net = nn.Sequential(nn.Linear(spec["features"], 16), middle, nn.Tanh(), nn.Dropout(dropout), nn.Linear(16, 1))
+        self.net = nn.Sequential(
+            nn.Linear(spec["features"], 16), middle, nn.Tanh(), nn.Dropout(dropout), nn.Linear(16, 1)
+        )
         self.rare = nn.Parameter(torch.zeros(()))
         self.average = copy.deepcopy(self.net[0]).requires_grad_(False)
         self.error = torchmetrics.MeanAbsoluteError()
@@ -115,7 +117,9 @@ class Regressor(LightningModule):
     def training_step(self, batch, batch_idx):
         if path := os.environ.get("TOY_SEEN"):
             with Path(path).open("a") as file:
-                file.write(json.dumps([batch_idx, batch["ids"].tolist(), batch["x"].sum().item(), random.random()]) + "\n")
+                file.write(
+                    json.dumps([batch_idx, batch["ids"].tolist(), batch["x"].sum().item(), random.random()]) + "\n"
+                )
         weight = batch["tokens"].sum()
         loss = (self.losses(batch) * batch["tokens"]).sum() / weight
         if self.extra == "unkeyed":
@@ -162,7 +166,11 @@ class Regressor(LightningModule):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD([*self.net.parameters(), self.rare], self.lr, momentum=0.9, weight_decay=0.01)
         if self.extra == "plateau":
-            return {"optimizer": optimizer, "lr_scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer), "monitor": "loss"}
+            return {
+                "optimizer": optimizer,
+                "lr_scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer),
+                "monitor": "loss",
+            }
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
         return [optimizer], [{"scheduler": scheduler, "interval": "epoch" if self.extra == "epochs" else "step"}]
 

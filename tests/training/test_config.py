@@ -54,7 +54,9 @@ def test_a_typed_budget_clears_the_presets_other_limit():
     assert (config["max_ticks"], config["stage1"]["max_epochs"]) == (None, None)
 
 
-@pytest.mark.parametrize(("text", "seconds"), [("01:02:00:05", 93605), ("02:00:05", 7205), (90, 90), ({"hours": 1}, 3600)])
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("01:02:00:05", 93605), ("02:00:05", 7205), (90, 90), ({"hours": 1}, 3600)]
+)
 def test_time_limits(text, seconds):
     assert time_limit_seconds(text) == seconds
 
@@ -109,14 +111,18 @@ def test_a_refused_command_creates_nothing(tmp_path, arguments, message):
 
 
 def test_the_command_line_and_its_refusals_do_not_import_torch():
-    script = "import sys; from koja.cli import main; [main(a) for a in (['runs'], ['train', 'sead=1'])]; print(*sys.modules)"
+    script = (
+        "import sys; from koja.cli import main; [main(a) for a in (['runs'], ['train', 'sead=1'])]; print(*sys.modules)"
+    )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert "Did you mean seed?" in result.stderr
     assert "torch" not in result.stdout.split()
 
 
 def test_train_py_prints_the_config():
-    result = subprocess.run([sys.executable, ROOT / "train.py", "seed=3", "--cfg", "job"], capture_output=True, check=True)
+    result = subprocess.run(
+        [sys.executable, ROOT / "train.py", "seed=3", "--cfg", "job"], capture_output=True, check=True
+    )
     assert yaml.safe_load(result.stdout) == compose("seed=3")
 
 

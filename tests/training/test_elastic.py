@@ -26,7 +26,9 @@ def on_3_then_2_then_1_ranks(run, *overrides, **options):
 def test_batches_and_draws_are_the_same_with_nothing_repeated_or_skipped(run, tmp_path):
     toy(tmp_path / "single", "model.extra=plain", seen=tmp_path / "single.txt")
     on_3_then_2_then_1_ranks(run, "model.extra=plain", seen=tmp_path / "mixed.txt")
-    single, mixed = (sorted(map(json.loads, (tmp_path / name).read_text().splitlines())) for name in ("single.txt", "mixed.txt"))
+    single, mixed = (
+        sorted(map(json.loads, (tmp_path / name).read_text().splitlines())) for name in ("single.txt", "mixed.txt")
+    )
     assert len(single) == 30 * 5
     assert len({draw for *_, draw in single}) == len(single)
     assert mixed == single
@@ -53,7 +55,9 @@ def test_without_bitwise_the_order_of_additions_does_show(unbroken):
     assert weights(unbroken("trainer.devices=3")) != weights(unbroken())
 
 
-@pytest.mark.parametrize("overrides", [("trainer.devices=1",), ("trainer.devices=3",), ("trainer.devices=3", "bitwise=true")])
+@pytest.mark.parametrize(
+    "overrides", [("trainer.devices=1",), ("trainer.devices=3",), ("trainer.devices=3", "bitwise=true")]
+)
 def test_a_step_is_the_gradient_of_the_token_weighted_global_batch(run, overrides):
     """Against plain PyTorch, with BatchNorm seeing the micro-batches one after another."""
     toy(run, "max_ticks=10", "model.dropout=0", *overrides)

@@ -38,7 +38,9 @@ def test_two_kills_change_nothing(run, unbroken, overrides):
     assert_same_run(run, unbroken(*overrides))
 
 
-@pytest.mark.parametrize("fault", ["SIGKILL:validation:12", "SIGKILL:save:12", "SIGKILL:validation:30", "SIGKILL:save:30"])
+@pytest.mark.parametrize(
+    "fault", ["SIGKILL:validation:12", "SIGKILL:save:12", "SIGKILL:validation:30", "SIGKILL:save:30"]
+)
 def test_a_kill_during_validation_or_a_save_loses_nothing(run, unbroken, fault):
     toy(run, SAVES, fault=fault, code=KILLED)
     for path in (run / "checkpoints").glob("*.ckpt"):

@@ -1,7 +1,5 @@
 """Signals, dead processes, damaged files, full disks and non-finite losses."""
 
-import os
-import resource
 import shlex
 import shutil
 import signal
@@ -14,7 +12,6 @@ import pytest
 import torch
 from support import TOY, assert_same_run, koja, resume_toy, saved_ticks, snapshot, summary, survivors, toy, weights
 
-from koja.cli import main
 from koja.data.schedule import ShuffledSchedule
 from koja.testing import Process
 
@@ -41,7 +38,8 @@ def test_a_signal_finishes_the_step_saves_and_exits(run, unbroken, name, whom, o
     assert (summary(run)["status"], summary(run)["ticks"], saved_ticks(run)[-1]) == ("interrupted", 70, 70)
     assert result.stderr.count(f"Stopped by {name} at tick 70") == 1
     if name == "SIGTERM":  # the printed command works as it stands
-        trust, _, *arguments = shlex.split(result.stderr.splitlines()[-1])
+        trust, program, *arguments = shlex.split(result.stderr.splitlines()[-1])
+        assert shutil.which(program)
         koja(*arguments, env=dict([trust.split("=")]))
         assert_same_run(run, unbroken(*overrides, *slots))
 
@@ -130,7 +128,8 @@ def flip_a_weight(path):
 
 
 @pytest.mark.parametrize(
-    "damage", [flip_a_weight, lambda path: path.write_bytes(b""), lambda path: path.write_bytes(path.read_bytes()[:999])]
+    "damage",
+    [flip_a_weight, lambda path: path.write_bytes(b""), lambda path: path.write_bytes(path.read_bytes()[:999])],
 )
 def test_a_damaged_newest_checkpoint_is_named_and_the_one_before_is_used(run, unbroken, damage):
     toy(run, SAVES, fault="SIGKILL:step:17", code=-signal.SIGKILL)
@@ -182,7 +181,9 @@ def test_a_full_disk_names_the_path_and_leaves_earlier_checkpoints_whole(small_d
     assert_same_run(run, unbroken(*overrides))
 
 
-@pytest.mark.parametrize(("limited", "cause"), [(limits.with_a_file_size_limit, "too large"), (limits.without_privileges, "denied")])
+@pytest.mark.parametrize(
+    ("limited", "cause"), [(limits.with_a_file_size_limit, "too large"), (limits.without_privileges, "denied")]
+)
 def test_a_refused_write_is_an_error_that_names_the_path(run, unbroken, limited, cause):
     toy(run, fault="SIGTERM:step:3", code=128 + signal.SIGTERM)
     before = snapshot(run / "checkpoints")

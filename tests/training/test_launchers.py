@@ -22,7 +22,9 @@ def port():
 
 def run_together(arguments, environments):
     with ExitStack() as stack:
-        processes = [stack.enter_context(Process(arguments, env={"GLOO_SOCKET_IFNAME": "lo", **env})) for env in environments]
+        processes = [
+            stack.enter_context(Process(arguments, env={"GLOO_SOCKET_IFNAME": "lo", **env})) for env in environments
+        ]
         return [process.wait(120) for process in processes]
 
 

@@ -148,7 +148,7 @@ class SingleNames(NameTables):
 
     def __init__(self, path: str | None = None, *, languages: Sequence[str] = LANGUAGES, **options: Any) -> None:
         super().__init__(path, **options)
-        chosen = [languages] if isinstance(languages, str) else languages or [None]
+        chosen = [languages] if isinstance(languages, str) else languages or [""]
         for language in chosen:
             if language not in LANGUAGES:
                 raise InputError(f"data.languages cannot hold {language!r}.{suggest(str(language), LANGUAGES)}")

@@ -1,6 +1,5 @@
 """Stage 1: denoising autoencoders. Noise on the latent teaches the decoder to turn any latent into a likely name."""
 
-import shlex
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from koja.data.schedule import cut
 from koja.errors import InputError, check_number
+from koja.hints import command
 from koja.recipes.names.autoencoders import Autoencoders, on_sphere
 from koja.recipes.names.data import NameTables
 from koja.recipes.names.measures import reconstructed, share
@@ -72,7 +72,8 @@ class AutoencoderModule(CosineAdamW):
         return measure_reconstruction(self.network, data, is_training_data)
 
     def showcase(self, data: NameTables, run: str) -> str:
-        return f"To build on these autoencoders:\n  koja train data=stage2 {shlex.quote(f'stage1.run={run}')}"
+        where = [] if data.path is None else [f"data.path={data.path}"]
+        return f"To build on these autoencoders:\n  {command('train', 'data=stage2', *where, f'stage1.run={run}')}"
 
 
 def measure_reconstruction(autoencoders: Autoencoders, data: NameTables, is_training_data: bool) -> dict[str, Any]:

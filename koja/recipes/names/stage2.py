@@ -1,7 +1,6 @@
 """Stage 2: trains the two bridges between the frozen autoencoders."""
 
 import logging
-import shlex
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from koja.data.schedule import cut
 from koja.data.step import gather
 from koja.errors import InputError
+from koja.hints import command
 from koja.recipes.names.data import NameTables, PairBatch
 from koja.recipes.names.losses import Names, Objective
 from koja.recipes.names.measures import Trial, score_random_names, score_trials, try_names
@@ -120,9 +120,9 @@ class DiffuserModule(CosineAdamW):
         for language, records in data.records.items():
             rows = np.concatenate([records.first_rows(VALIDATION), records.first_rows()])[:_SHOWN_SAMPLES]
             trials += try_names(self.network, language, records.names(rows), records.years[rows].tolist())
-        command = shlex.join(["koja", "translate", run]) + f" {trials[0].name} --age {trials[0].years}"
+        more = command("translate", run, trials[0].name, "--age", trials[0].years)
         lines = ["Name (age) → counterpart → translated back:", *(f"  {_describe(trial)}" for trial in trials)]
-        return "\n".join([*lines, "For more:", f"  {command}"])
+        return "\n".join([*lines, "For more:", f"  {more}"])
 
 
 def _describe(trial: Trial) -> str:

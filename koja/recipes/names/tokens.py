@@ -31,7 +31,7 @@ class Vocabulary:
     def encode(self, names: Sequence[str]) -> NDArray[np.int16]:
         """[names, longest + 1]: each name's ids, END, then PAD."""
         rows = [[*(self.ids.get(token, UNKNOWN) for token in tokenise(name)), END] for name in names]
-        lengths = np.array([len(row) for row in rows])
+        lengths = np.array([len(row) for row in rows], int)
         ids = np.full((len(rows), lengths.max(initial=1)), PAD, np.int16)
         ids[np.arange(ids.shape[1]) < lengths[:, None]] = [index for row in rows for index in row]
         return ids

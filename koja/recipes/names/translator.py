@@ -38,7 +38,7 @@ class NameTranslator(nn.Module):
         autoencoders = stage1.autoencoders if isinstance(stage1, NameTranslator) else stage1
         if not isinstance(autoencoders, Autoencoders) or set(autoencoders) != set(LANGUAGES):
             raise InputError("Stage 1 must be a names run with autoencoders for both languages.")
-        self.autoencoders = autoencoders.requires_grad_(False).eval()
+        self.autoencoders: Autoencoders = autoencoders.requires_grad_(False).eval()
         self.bridges = nn.ModuleDict(
             {target: bridge(source=autoencoders[OTHER[target]], target=autoencoders[target]) for target in LANGUAGES}
         )

@@ -1,0 +1,25 @@
+"""Paths and commands in messages, written so that they can be pasted into the user's shell."""
+
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+
+def short(path: Path) -> Path:
+    """Relative to the current folder if it lies within it, unless that would read as the word `last`."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) and path != Path.cwd() / "last" else path
+
+
+def command(*arguments: object) -> str:
+    """`koja ARGUMENTS`, by its path where this environment is not activated, as under `make train`."""
+    own = Path(sys.executable).with_name("koja")
+    found = shutil.which("koja")
+    if found is not None and Path(found).parent == own.parent:
+        program = ["koja"]
+    elif own.exists():
+        program = [str(own if short(own).name == str(short(own)) else short(own))]
+    else:
+        program = [sys.executable, "-m", "koja"]
+    # shlex would quote Hangul and kana too, which no shell needs.
+    return " ".join(word if word.isalnum() else shlex.quote(word) for word in [*program, *map(str, arguments)])

@@ -1,0 +1,1 @@
+"""The resume benchmark: `python -m scripts.resume`, or `make bench`."""

@@ -1,0 +1,44 @@
+import argparse
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from scripts.resume import costs, kills
+
+
+def main() -> None:
+    parts: dict[str, tuple[str, Callable[[Path], None]]] = {
+        "kills": (
+            "SIGKILL at a random moment, on 1 to 3 ranks, then resumed on as many",
+            lambda work: kills.compare_kills(work, kills.draw_moments(arguments.kills, [1, 2, 3])),
+        ),
+        "elastic": (
+            "The same, resumed on another number of ranks (koja with bitwise=true)",
+            lambda work: kills.compare_kills(
+                work, kills.draw_moments(arguments.elastic, [1, 2, 3], elastic=True), "bitwise=true"
+            ),
+        ),
+        "signals": (
+            "SIGTERM at a random moment, on 2 and 3 ranks",
+            lambda work: kills.count_clean_terminations(work, kills.draw_moments(arguments.signals, [2, 3])),
+        ),
+        "start": ("Time to the first batch on resuming", costs.time_to_first_batch),
+        "bitwise": ("The cost of bitwise", costs.cost_of_bitwise),
+        "saving": ("Time spent saving", lambda work: costs.share_spent_saving(work, arguments.run)),
+    }
+    parser = argparse.ArgumentParser("python -m scripts.resume", description="Measure the resume guarantees.")
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--elastic", type=int, default=30)
+    parser.add_argument("--signals", type=int, default=30)
+    parser.add_argument("--run", type=Path, help="a finished default run to read the time spent saving from")
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        title, measure = parts[name]
+        print(f"\n## {title}\n", flush=True)
+        with tempfile.TemporaryDirectory(prefix="koja-bench-") as work:
+            measure(Path(work) / name)
+
+
+if __name__ == "__main__":
+    main()

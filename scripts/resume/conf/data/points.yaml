@@ -1,0 +1,3 @@
+_target_: scripts.resume.task.Points
+batch_size: 24
+micro_batch_size: 8
