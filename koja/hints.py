@@ -1,5 +1,6 @@
-"""Paths and commands in messages, written so that they can be pasted into the user's shell."""
+"""Paths and commands as a user types them, and as a message should give them back."""
 
+import os
 import shlex
 import shutil
 import sys
@@ -23,3 +24,8 @@ def command(*arguments: object) -> str:
         program = [sys.executable, "-m", "koja"]
     # shlex would quote Hangul and kana too, which no shell needs.
     return " ".join(word if word.isalnum() else shlex.quote(word) for word in [*program, *map(str, arguments)])
+
+
+def expand(path: str | os.PathLike[str]) -> Path:
+    """Unlike `Path.expanduser`, leaves a name such as `~$people.csv` as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

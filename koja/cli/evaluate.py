@@ -5,20 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from koja.cli.printing import print_facts
+from koja.cli.train import add_config_dir
 from koja.runs.folder import find_run
+from koja.training.config import Request
+from koja.training.overrides import parse
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, its model/ folder, or last")
+    parser.add_argument("overrides", nargs="*", metavar="data.KEY=VALUE", help="how to read other data")
     parser.add_argument("--data", type=Path, metavar="PATH", help="other data, or the run's own in a new place")
     parser.add_argument("--json", action="store_true")
+    add_config_dir(parser)
 
 
 def run(arguments: Namespace) -> int:
     find_run(arguments.run)  # a mistyped path need not wait for Lightning
+    Request(config_dir=arguments.config_dir).make_recipe_importable()
     from koja.training.evaluation import evaluate
 
-    measures = evaluate(arguments.run, arguments.data)
+    measures = evaluate(arguments.run, arguments.data, [parse(override) for override in arguments.overrides])
     if arguments.json:
         print(json.dumps(_without_nan(measures), indent=2, ensure_ascii=False))
     else:

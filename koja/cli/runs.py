@@ -7,7 +7,7 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from koja.cli.printing import printed
-from koja.hints import short
+from koja.hints import expand, short
 from koja.runs.folder import OUTPUTS
 from koja.runs.listing import list_runs
 
@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    folder = (arguments.folder or OUTPUTS).expanduser()
+    folder = expand(arguments.folder or OUTPUTS)
     runs = list_runs(folder) if arguments.folder or folder.is_dir() else []
     if arguments.json:
         print(json.dumps(runs, indent=2, ensure_ascii=False, default=str))

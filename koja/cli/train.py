@@ -1,28 +1,39 @@
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
+from koja.hints import expand
 from koja.runs.folder import to_yaml
 from koja.training.config import Request
 from koja.training.launch import train
-from koja.training.overrides import parse
+from koja.training.overrides import parse, parse_sweep
 from koja.training.plan import make_plan
+
+
+def add_config_dir(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--config-dir",
+        "-cd",
+        type=lambda text: expand(text).absolute(),
+        metavar="DIR",
+        help="a folder with a recipe of your own: data/, model/ or experiment/ files",
+    )
 
 
 def add_config_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="in Hydra's grammar")
-    parser.add_argument("--config-dir", "-cd", type=lambda text: Path(text).expanduser().absolute(), metavar="DIR",
-                        help="a folder with data/, model/ or experiment/ files of your own")  # fmt: skip
+    add_config_dir(parser)
+    parser.add_argument("--multirun", "-m", action="store_true", help="run every combination of KEY=A,B,... in turn")
     groups = ("data", "model", "experiment", "trainer", "logger")
     parser.epilog = "choices:\n" + "\n".join(f"  {group}={'|'.join(Request().options(group))}" for group in groups)
 
 
 def request_of(arguments: Namespace) -> Request:
-    return Request([parse(override) for override in arguments.overrides], arguments.config_dir)
+    """Of a sweep, its first job."""
+    overrides = [parse_sweep(text)[0] if arguments.multirun else parse(text) for text in arguments.overrides]
+    return Request(overrides, arguments.config_dir)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument("--multirun", "-m", action="store_true", help="run every combination of KEY=A,B,... in turn")
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the config, with every key, and do not train")
     parser.add_argument("--resolve", action="store_true", help="accepted as in Hydra; --cfg always resolves")
 

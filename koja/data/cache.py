@@ -14,6 +14,7 @@ from platformdirs import user_cache_path
 
 from koja.errors import InputError
 from koja.files import atomic_folder, writing
+from koja.hints import expand
 
 log = logging.getLogger(__name__)
 _MANIFEST = ".complete.json"
@@ -27,7 +28,7 @@ class Arrays(NamedTuple):
 
 def cache_root() -> Path:
     chosen = os.environ.get("KOJA_CACHE")
-    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("koja")
+    return expand(chosen).absolute() if chosen else user_cache_path("koja")
 
 
 def digest(*parts: Any) -> str:

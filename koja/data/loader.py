@@ -6,6 +6,7 @@ import itertools
 import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +40,8 @@ class TrainingSteps(Dataset[Step]):
         share = []
         for slot in deal(len(pieces), self.rank, self.ranks):
             reseed(self.seed, "load", index, slot)
-            share.append(MicroBatch(slot, len(pieces[slot]), self.data.load(pieces[slot])))
+            with _one_thread():
+                share.append(MicroBatch(slot, len(pieces[slot]), self.data.load(pieces[slot])))
         return Step(index, self.schedule.ticks_before(index), len(indices), max_ticks, share)
 
 
@@ -91,6 +93,19 @@ class TrainingLoader(Iterable[Step]):
             return iter(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Workers have one thread, and threads change float sums, so loading without workers must have one too."""
+    if (threads := torch.get_num_threads()) == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _unchanged(step: Any) -> Any:

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from koja.data.rejects import shown
 from koja.data.text_files import read_openings, read_text
 from koja.errors import InputError
 
@@ -61,6 +63,14 @@ def has_columns(path: Path, columns: Sequence[str], encoding: str | None = None)
     return False
 
 
+def describe_header(path: Path) -> str:
+    """What a file has in place of the columns that were looked for."""
+    if _is_parquet(path):
+        with _reading_parquet(path):
+            return f"has the columns {shown(pq.read_schema(path).names)}"
+    return _opening(read_openings(path)[0])
+
+
 def read_table(
     path: Path,
     columns: Sequence[str],
@@ -95,6 +105,11 @@ def require_columns(source: object, header: Sequence[str], columns: Sequence[str
     if doubled := [column for column in columns if folded.count(_fold(column)) > 1]:
         raise InputError(f"{source} has more than one column called {doubled[0]}. Rename or remove the others.")
     return places
+
+
+def _opening(text: str) -> str:
+    first = next((line.strip() for line in _lines(text) if line.strip()), "")
+    return "is a JSON array, not one object a line" if re.match(r"\[\s*\{", text.lstrip()) else f"begins {shown(first)}"
 
 
 def _fold(cell: str) -> str:
@@ -132,8 +147,7 @@ def _find_header(text: str, columns: Sequence[str]) -> _Header | None:
 def _read_delimited(path: Path, text: str, columns: Sequence[str]) -> Table:
     header = _find_header(text, columns)
     if header is None:
-        first = next((line.strip() for line in _lines(text) if line.strip()), "")
-        raise InputError(f"{path} has no header with the columns {', '.join(columns)}. It begins: {first[:100]!r}")
+        raise InputError(f"{path} needs a header line with the columns {', '.join(columns)}. It {_opening(text)}.")
     places = require_columns(path, header.cells, columns)
     cells: list[list[str | None]] = [[] for _ in columns]
     lines, broken = [], []
@@ -150,27 +164,28 @@ def _read_delimited(path: Path, text: str, columns: Sequence[str]) -> Table:
 
 
 def _delimited_rows(path: Path, text: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    ended = False
+    spanned: list[str] = []
 
     def body() -> Iterator[str]:
-        nonlocal ended
-        yield from itertools.islice(_lines(text), header.line, None)
-        ended = True
+        for physical in itertools.islice(_lines(text), header.line, None):
+            spanned.append(physical)
+            yield physical
+        spanned.append("")  # so that a row which runs off the end counts as spanning lines
 
-    reader = csv.reader(body(), delimiter=header.delimiter, skipinitialspace=True)
     line = header.line + 1
     try:
-        for row in reader:
-            if ended:  # the reader ran off the end inside a cell
-                raise csv.Error("the file ends inside it")
+        for row in csv.reader(body(), delimiter=header.delimiter, skipinitialspace=True):
+            if len(spanned) > 1:  # a stray quote would swallow the rows up to the next one
+                next(csv.reader(spanned, delimiter=header.delimiter, skipinitialspace=True, strict=True))
             yield line, row
-            line = header.line + reader.line_num + 1
+            line += len(spanned)
+            spanned.clear()
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: a quote is never closed, or a cell is too long ({error}).") from error
 
 
 def _is_json_lines(text: str) -> bool:
-    return text[:4096].lstrip().startswith("{")
+    return re.match(r'\s*\{\s*["}]', text[:4096]) is not None
 
 
 def _json_records(text: str) -> Iterator[tuple[int, str, dict[str, Any] | None]]:

@@ -51,7 +51,7 @@ def read_text(
         encoding: Used for a file that is not marked as Unicode and is not valid UTF-8.
         setting: What an error tells the user to set.
         is_expected: Whether a character belongs in this file. Most bytes decode under several older encodings, so
-            one is chosen unasked only if most of what it gives is expected.
+            one is chosen unasked only if a quarter of its non-ASCII letters are expected.
     """
     content = read_bytes(path)
     chosen = unicode_encoding(content)
@@ -61,11 +61,11 @@ def read_text(
         chosen = encoding or _legacy_encoding(content, is_expected) or "utf-8"
     try:
         return content.decode(chosen)
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise InputError(
             f"{path}, line {line}: this is not {chosen} text. Save the file as UTF-8, or name its encoding: "
-            f"{setting}=cp949 for Korean Windows, {setting}=cp932 for Shift-JIS."
+            f"{setting}=cp949 for Korean Windows, {setting}=cp932 for Shift-JIS, or euc_jp."
         ) from error
 
 
@@ -80,8 +80,8 @@ def read_openings(path: Path, encoding: str | None = None) -> list[str]:
 def check_encoding(setting: str, encoding: object) -> None:
     try:
         if encoding is not None:
-            "a".encode(encoding)  # type: ignore[arg-type]
-    except (LookupError, TypeError):
+            b"\xff\xff".decode(encoding, errors="replace")  # type: ignore[arg-type]
+    except (LookupError, TypeError, UnicodeError):
         raise InputError(f"{setting}: {encoding!r} is not an encoding. Try cp949, cp932 or euc_jp.") from None
 
 
@@ -103,7 +103,7 @@ def _legacy_encoding(content: bytes, is_expected: Callable[[str], bool] | None) 
     for encoding in _LEGACY_ENCODINGS:
         with suppress(UnicodeDecodeError):
             letters = [letter for letter in content.decode(encoding)[:_SAMPLE_BYTES] if not letter.isascii()]
-            if sum(map(is_expected, letters)) > len(letters) / 2:
+            if sum(map(is_expected, letters)) > len(letters) / 4:
                 return encoding
     return None
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import shutil
 import zipfile
 from collections.abc import Collection
 from pathlib import Path
@@ -101,6 +102,19 @@ def set_aside_after(run: Run, tick: int) -> None:
         for later in (path for saved, path in by_tick(run).items() if saved > tick):
             aside = later.replace(later.with_name(f"{later.name}.set-aside"))
             log.info("Set aside %s.", aside)
+
+
+def adopt(checkpoint: Checkpoint, run: Run) -> None:
+    """Copy a checkpoint from elsewhere into the run, with the best one before it: a branch must stand alone."""
+    wanted = {checkpoint.state["tick"]: checkpoint.path}
+    if (best := checkpoint.state["best"]) is not None:
+        wanted.setdefault(best["tick"], checkpoint.path.with_name(checkpoint_name(best["tick"])))
+    for tick, path in wanted.items():
+        if path.exists() and not (own := run.checkpoints / checkpoint_name(tick)).exists():
+            with writing(run.checkpoints):
+                run.checkpoints.mkdir(exist_ok=True)
+            with path.open("rb") as source, atomic_file(own) as copy:
+                shutil.copyfileobj(source, copy)
 
 
 def prune(run: Run, keep: int, spare: Collection[int]) -> None:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -13,17 +14,21 @@ import yaml
 
 from koja.errors import InputError
 from koja.files import atomic_file, open_own, write_text, writing
+from koja.hints import expand
 
+log = logging.getLogger(__name__)
 FORMAT = 1
 """Of summary.json, the checkpoints and model.json alike."""
 OUTPUTS = Path("outputs")
+WEIGHTS = "model.safetensors"
+BLUEPRINT = "model.json"
 MAX_CONFIG_BYTES = 1 << 20
 _LOCK_PATIENCE_SECONDS = 2
 
 
 class Run:
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
+        self.path = expand(path).absolute()
         self.config_file = self.path / "config.yaml"
         self.summary_file = self.path / "summary.json"
         self.metrics_file = self.path / "metrics.jsonl"
@@ -35,6 +40,17 @@ class Run:
 
     def exists(self) -> bool:
         return os.path.isfile(self.summary_file)  # noqa: PTH113 (Path.is_file raises where access is denied)
+
+    def is_finished(self) -> bool:
+        """And its model is whole, so that there is nothing left to do."""
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            json.loads((self.model / BLUEPRINT).read_bytes())
+            with safe_open(self.model / WEIGHTS, "numpy"):
+                return self.summary().get("status") == "finished"
+        except (OSError, ValueError, SafetensorError):
+            return False
 
     def summary(self) -> dict[str, Any]:
         return read_versioned_json(self.summary_file)
@@ -70,6 +86,8 @@ class Run:
 
     def rewind_metrics(self, tick: int, source: "Run") -> None:
         """Start from `source`'s rows up to `tick`. The steps after it will be trained, and logged, again."""
+        if tick and not source.metrics_file.exists():
+            log.warning("Found no earlier metrics, so %s begins after tick %d.", self.metrics_file, tick)
         kept = [line for line, row in source._metric_lines() if row["tick"] <= tick]
         with atomic_file(self.metrics_file) as file:
             file.writelines(kept)
@@ -177,6 +195,8 @@ def check_resolved(config: Any, source: object) -> dict[str, Any]:
             raise InputError(f"{source} has more than 100,000 values.")
         if isinstance(value, dict | list):
             pending.extend(value.values() if isinstance(value, dict) else value)
+        elif not isinstance(value, str | int | float | None):
+            raise InputError(f"{source} holds a {type(value).__name__}, where only plain values belong.")
         elif isinstance(value, str) and "${" in value:
             raise InputError(f"{source} holds the interpolation {value!r}. A stored run may not use resolvers.")
     return config

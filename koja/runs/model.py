@@ -1,6 +1,7 @@
 """`model/`: weights in safetensors and, in JSON, a blueprint from which to build the network around them."""
 
 import json
+import logging
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -8,15 +9,15 @@ from typing import Any, NotRequired, TypedDict
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
 from koja.errors import InputError, WriteError
 from koja.files import atomic_folder
-from koja.runs.folder import FORMAT, Run, check_resolved, find_run, read_versioned_json
+from koja.hints import expand
+from koja.runs.folder import BLUEPRINT, FORMAT, WEIGHTS, Run, check_resolved, find_run, read_versioned_json
 from koja.runs.targets import build, check_trust
 
-WEIGHTS = "model.safetensors"
-BLUEPRINT = "model.json"
+log = logging.getLogger(__name__)
 
 
 class Blueprint(TypedDict):
@@ -35,11 +36,12 @@ def load(run: str | os.PathLike[str]) -> Any:
 
 def load_with_blueprint(run: str | os.PathLike[str], trusted: Collection[str] = ()) -> tuple[nn.Module, Blueprint]:
     folder = _model_folder(run)
-    blueprint = check_blueprint(read_versioned_json(folder / BLUEPRINT), folder / BLUEPRINT, trusted)
+    stored = read_versioned_json(folder / BLUEPRINT)
+    blueprint = check_blueprint(stored, folder / BLUEPRINT, trusted)
     network = build_network(blueprint)
     try:
-        network.load_state_dict(load_file(folder / WEIGHTS))
-    except (OSError, SafetensorError, RuntimeError) as error:
+        network.load_state_dict(load_file(folder / WEIGHTS) | stored.get("extra_state", {}))
+    except (OSError, SafetensorError, RuntimeError, TypeError) as error:
         raise InputError(f"Cannot load {folder / WEIGHTS}: {error}") from error
     return network.eval(), blueprint
 
@@ -64,11 +66,23 @@ def build_network(blueprint: Blueprint, stage1: nn.Module | None = None, key: st
     return build(blueprint["network"], key, **offered)
 
 
+def split_state(network: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors of a state dict, and what `get_extra_state` added to it."""
+    state = network.state_dict()
+    extra = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
+    try:
+        json.dumps(extra)
+    except TypeError as error:
+        raise InputError(f"Extra state must be a tensor or plain JSON values ({', '.join(extra)}): {error}.") from error
+    return {name: value for name, value in state.items() if name not in extra}, extra
+
+
 def export(network: nn.Module, blueprint: Blueprint, folder: Path) -> None:
+    tensors, extra = split_state(network)
     # Cloned because safetensors refuses tied weights.
-    weights = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in network.state_dict().items()}
+    weights = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with atomic_folder(folder) as partial:
-        text = json.dumps({"format": FORMAT, **blueprint}, indent=1, ensure_ascii=False)
+        text = json.dumps({"format": FORMAT, **blueprint, "extra_state": extra}, indent=1, ensure_ascii=False)
         (partial / BLUEPRINT).write_text(text + "\n", encoding="utf-8")
         try:
             save_file(weights, partial / WEIGHTS)
@@ -78,11 +92,13 @@ def export(network: nn.Module, blueprint: Blueprint, folder: Path) -> None:
 
 
 def _model_folder(name: str | os.PathLike[str]) -> Path:
-    if name != "last" and (Path(name).expanduser() / BLUEPRINT).is_file():
-        return Path(name).expanduser()
+    if name != "last" and (expand(name) / BLUEPRINT).is_file():
+        return expand(name)
     run: Run = find_run(name)
     if not (run.model / BLUEPRINT).is_file():
         raise InputError(
             f"{run.path} has no model/ yet: one is written when the run finishes. Go on with resume={run.path}."
         )
+    if run.summary().get("status") != "finished":
+        log.warning("%s is being trained on. Its model is from when it last finished.", run.path)
     return run.model

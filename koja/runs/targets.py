@@ -77,7 +77,8 @@ def locate(name: Any, key: str) -> Callable[..., Any]:
     try:
         target = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise InputError(f"{key}._target_: cannot import {name!r}: {error}.") from error
+        advice = " Give --config-dir, or put its folder on PYTHONPATH." * isinstance(error, ModuleNotFoundError)
+        raise InputError(f"{key}._target_: cannot import {name!r}: {error}.{advice}") from error
     if not callable(target):
         raise InputError(f"{key}._target_: {name!r} is neither a class nor a function.")
     return target

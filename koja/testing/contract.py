@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file
 
 from koja.runs import checkpoints
-from koja.runs.folder import Run
-from koja.runs.model import WEIGHTS, load_with_blueprint
+from koja.runs.folder import WEIGHTS, Run
+from koja.runs.model import load_with_blueprint, split_state
 from koja.runs.targets import foreign_packages
 from koja.testing.process import Process
 from koja.training.config import Request
@@ -98,7 +98,7 @@ class Contract:
             Request(config_dir=self.config_dir).make_recipe_importable()
             network, _ = load_with_blueprint(alone, foreign_packages(self.unbroken.config()))
         last = checkpoints.read([*checkpoints.by_tick(self.unbroken).values()][-1])["state_dict"]
-        for name, weight in network.state_dict().items():
+        for name, weight in split_state(network)[0].items():
             trained = last.get(f"network.{name}", last.get(name))
             if trained is None or not torch.equal(weight, trained.to(weight.dtype)):
                 raise ContractError(f"The exported {name} is not the last checkpoint's.")

@@ -18,6 +18,7 @@ from torch.nn.utils.parametrizations import _SpectralNorm
 
 from koja.data.step import gather
 from koja.errors import InputError, suggest
+from koja.training.side_effects import same_bytes
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ class BufferMerge:
     def end_micro_batch(self) -> None:
         for key, start in self._start.items():
             # By value, since a change made through `.data` leaves no other trace.
-            if not torch.equal(_bytes(result := self._get(key)), _bytes(start)):
+            if not same_bytes(result := self._get(key), start):
                 self._results.append((key, result.detach().clone()))
                 self._set(key, start)
 
@@ -146,7 +147,3 @@ class BufferMerge:
             self._get(key).data.copy_(value)
         else:
             self.layers[key[0]]._buffers[key[1]] = value.clone()
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().reshape(-1).view(torch.uint8)

@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from koja.data.step import Step
 from koja.errors import InputError
@@ -54,7 +55,7 @@ class TickClock(Callback):
         self._validated: dict[str, float] = {}
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if any(config.reduce_on_plateau for config in trainer.lr_scheduler_configs):
+        if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs):
             raise InputError("ReduceLROnPlateau would make the weights depend on how often the run validates.")
         self.signals.defer()
         self.journal.begin_stage(self.stage)

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from koja.errors import InputError, suggest
+from koja.hints import expand
 from koja.runs.folder import check_resolved
 from koja.training.overrides import PATH_KEYS, Override, apply
 from koja.training.settings import check_settings, refuse_replaced_key
@@ -147,4 +148,4 @@ def _anchor_paths(config: Config) -> None:
         if value == "":
             raise InputError(f"{key} is empty. Give a path, or leave the key out.")
         if isinstance(value, str) and (value != "last" or key in ("run_dir", "data.path")):
-            node[last] = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111 (keeps links as typed)
+            node[last] = os.path.abspath(expand(value))  # noqa: PTH100 (keeps links as typed)

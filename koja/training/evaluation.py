@@ -1,15 +1,18 @@
 """`koja evaluate`: a stored model's metrics on its own held-out records, or on other data."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from koja.errors import InputError
+from koja.hints import expand
 from koja.runs.folder import find_run
 from koja.runs.model import load_with_blueprint
 from koja.runs.targets import check_trust
 from koja.training.micro_batches import MicroBatchRunner
+from koja.training.overrides import Override, apply
 from koja.training.ranks import Ranks
 from koja.training.recorder import Recorder
 from koja.training.settings import check_settings
@@ -17,20 +20,24 @@ from koja.training.stages import Stage, check_stages, open_stage
 from koja.training.trainer import make_trainer, quieten_lightning
 
 
-def evaluate(name: str, data_path: Path | None = None) -> dict[str, Any]:
+def evaluate(name: str, data_path: Path | None = None, overrides: Sequence[Override] = ()) -> dict[str, Any]:
     """A module may define `evaluate(data, is_training_data)`; otherwise its validation loop is run."""
     quieten_lightning()
     run = find_run(name)
     summary, config = run.summary(), run.config()
     check_settings(config)
     check_trust(config, run.config_file)
+    for override in overrides:
+        if not override.key.startswith("data."):
+            raise InputError(f"evaluate takes only data.* keys, not {override.key}.")
+        apply(config, override)
     check_stages(config)
     network, blueprint = load_with_blueprint(run.path)
     if data_path is not None:
-        config["data"]["path"] = str(data_path.expanduser().absolute())
+        config["data"]["path"] = str(expand(data_path).absolute())
     stage = open_stage("main", config, {"main": summary.get("pins", {})} if data_path is None else {})
     is_training_data = stage.data.fingerprint() == summary.get("fingerprint")
-    if data_path is None and not is_training_data:
+    if data_path is None and not overrides and not is_training_data:
         raise InputError(f"The data has changed since {run.path} was trained. Name the data to use with --data.")
     module = stage.wrap(network, blueprint).eval()
     own = getattr(module, "evaluate", None)

@@ -1,6 +1,5 @@
 """The train command: in this process, as one rank of a launcher's, or as the supervisor of ranks of its own."""
 
-import logging
 import os
 import sys
 import time
@@ -8,17 +7,15 @@ from dataclasses import replace
 
 from koja import logs
 from koja.errors import InputError, KojaError
-from koja.hints import short
 from koja.processes import end_children
 from koja.runs.folder import Run
 from koja.training.config import Request
 from koja.training.outcome import Outcome, conclude
-from koja.training.plan import Plan, make_plan
+from koja.training.plan import Plan, make_plan, say_finished
 from koja.training.ranks import Ranks
 from koja.training.settings import time_limit_seconds
 from koja.training.signals import Stopped, StopSignals
 
-log = logging.getLogger(__name__)
 _DEFAULT_THREADS_PER_NODE = 2
 
 
@@ -55,8 +52,8 @@ def train(request: Request) -> int:
     else:
         start.plan = _plan_with_other_ranks(request, ranks)
     plan = start.plan
-    if plan.is_finished:
-        log.info("%s has finished, and is left as it is. A larger max_ticks would train it on.", short(plan.run_dir))  # type: ignore[arg-type]
+    if plan.is_finished and plan.run_dir is not None:
+        say_finished(plan.run_dir)
         return 0
     own = [ranks] if ranks is not None else _own_ranks(plan)
     _settle_threads(plan, own[0].local_size)

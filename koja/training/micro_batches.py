@@ -16,6 +16,7 @@ from koja.training.buffers import BufferMerge
 from koja.training.gradients import GradientSum, OrderedGradientSum, give_gradients, take_gradients
 from koja.training.ranks import Ranks
 from koja.training.recorder import Recorder
+from koja.training.side_effects import SideEffectWatch
 
 
 class MicroBatchRunner:
@@ -41,6 +42,7 @@ class MicroBatchRunner:
         self.module = module
         self.parameters = list(module.parameters())
         self._buffers = BufferMerge(module, bitwise=self.bitwise, ranks=self.ranks.size)
+        self._watch = SideEffectWatch(module, strict=self.bitwise or self.ranks.size > 1)
 
     @property
     def in_micro_batch(self) -> bool:
@@ -56,6 +58,7 @@ class MicroBatchRunner:
         self._losses = []
         earlier = take_gradients(self.parameters)
         gradients = (OrderedGradientSum if self.bitwise else GradientSum)(self.parameters, self.ranks)
+        self._watch.begin()
         with self._buffers.step():
             for micro in step.share:
                 self._current = step, micro
@@ -64,6 +67,7 @@ class MicroBatchRunner:
                 self._current = None
                 gradients.end_micro_batch()
                 self._buffers.end_micro_batch()
+        self._watch.end()
         weight = self._settle_losses(step)
         total = gradients.total()
         if total and weight != step.records:
@@ -72,13 +76,16 @@ class MicroBatchRunner:
         give_gradients(self.parameters, earlier)
         # Ranks ran different micro-batches, but what follows the loop must draw alike on all of them.
         reseed(self.seed, "after", step.index, self._passes, device=self.module.device)
+        # Calls on_after_backward, which should see the whole gradient.
+        self.module.trainer.precision_plugin.post_backward(torch.tensor(self.mean_loss), self.module)
 
     @contextmanager
     def entering(self, micro: MicroBatch, *key: int | str) -> Iterator[Any]:
         trainer = self.module.trainer
         reseed(self.seed, *key, micro.slot, device=self.module.device)
         self.recorder.records = micro.records
-        yield self.module._apply_batch_transfer_handler(trainer.precision_plugin.convert_input(micro.batch))
+        with self.ranks.out_of_sight():
+            yield self.module._apply_batch_transfer_handler(trainer.precision_plugin.convert_input(micro.batch))
         self.recorder.records = None
 
     def weigh(self, loss: Tensor, weight: Any) -> Tensor | None:

@@ -51,7 +51,7 @@ def parse_sweep(argument: str, *, split_paths: bool = True) -> list[Override]:
     return [replace(blank, value=value) for value in (text.split(",") if split_paths else [text])]
 
 
-def expand(arguments: Sequence[str]) -> list[list[Override]]:
+def combinations(arguments: Sequence[str]) -> list[list[Override]]:
     """The jobs of a sweep: every combination of the arguments' values."""
     return [list(job) for job in itertools.product(*map(parse_sweep, arguments))]
 

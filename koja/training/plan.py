@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from koja.errors import InputError
 from koja.files import writing
-from koja.hints import command, short
+from koja.hints import command, expand, short
 from koja.runs.folder import OUTPUTS, Run, find_run
 from koja.runs.targets import check_trust, foreign_packages
 from koja.training.config import BUDGET_KEYS, Config, Request
@@ -19,6 +20,8 @@ from koja.training.settings import check_settings, refuse_changes
 
 if TYPE_CHECKING:
     from koja.runs.checkpoints import Checkpoint
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,13 @@ class Plan:
         return f"KOJA_TRUST={trusted} " * bool(trusted) + command("train", *folder, f"resume={short(run.path)}")
 
 
+def say_finished(run_dir: Path) -> None:
+    log.info(
+        "%s has finished, and is left as it is. Give a larger max_ticks to train it on, or a new run_dir to branch it.",
+        short(run_dir),
+    )
+
+
 def make_plan(request: Request) -> Plan:
     """Reads, but neither writes nor locks."""
     request.make_recipe_importable()
@@ -62,7 +72,7 @@ def _plan_resume(request: Request, resume: str) -> Plan:
     if not resume:
         raise InputError("resume is empty. Give a run folder, a checkpoint file or last.")
     run_dir = request.value("run_dir")
-    path = Path(resume).expanduser().absolute()
+    path = expand(resume).absolute()
     source: Run | None
     if resume != "last" and path.is_file():
         from koja.runs.checkpoints import examine
@@ -72,7 +82,7 @@ def _plan_resume(request: Request, resume: str) -> Plan:
         stored, checkpoint_file = examine(path).state["config"], path
     else:
         source = find_run(run_dir if resume == "last" and run_dir and Run(Path(run_dir)).exists() else resume)
-        source.summary()
+        source.summary()  # refuses a newer format
         stored, checkpoint_file = source.config(), None
     check_settings(stored)
     config = request.amend({**stored, "run_dir": None})
@@ -86,10 +96,12 @@ def _with_existing_run(plan: Plan) -> Plan:
     if plan.run_dir is None:
         return plan
     run = Run(plan.run_dir)
+    if run.checkpoints.is_symlink():  # saving prunes, and the link could lead to another run
+        raise InputError(f"{run.checkpoints} is a link. To keep checkpoints elsewhere, put the whole run there.")
     if not run.exists():
         _refuse_foreign_folder(run)
         return plan
-    summary = run.summary()
+    run.summary()  # refuses a newer format
     if plan.source_dir is None or not plan.source_dir.samefile(run.path):
         # A branch whose command is repeated goes on from its own checkpoints.
         if not any(run.checkpoints.glob("*.ckpt")) and (plan.source_dir or plan.checkpoint_file):
@@ -104,8 +116,10 @@ def _with_existing_run(plan: Plan) -> Plan:
     if plan.config["threads"] is None:
         plan.config["threads"] = stored.get("threads")
     refuse_changes(stored, plan.config, run.path)
+    # Another budget or another place for the data can be judged only once the data has been read.
     same_budget = all(stored.get(key) == plan.config[key] for key in BUDGET_KEYS)
-    return replace(plan, is_finished=summary.get("status") == "finished" and same_budget and run.model.is_dir())
+    same_data = {**stored.get("data", {}), "num_workers": 0} == {**plan.config["data"], "num_workers": 0}
+    return replace(plan, is_finished=same_budget and same_data and run.is_finished())
 
 
 def _refuse_foreign_folder(run: Run) -> None:

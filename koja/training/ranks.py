@@ -1,7 +1,8 @@
 """Where this process stands among a run's ranks, and the little that ranks tell each other."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -61,6 +62,23 @@ class Ranks:
             import torch.distributed as dist
 
             dist.destroy_process_group()
+
+    @contextmanager
+    def out_of_sight(self) -> Iterator[None]:
+        """Make torch.distributed look unused, so that a micro-batch runs as it would in a lone process.
+
+        Ranks run different numbers of micro-batches, so a collective inside one would wait for ever.
+        """
+        if self.size == 1:
+            yield
+            return
+        import torch.distributed as dist
+
+        world, dist.group.WORLD = dist.group.WORLD, None
+        try:
+            yield
+        finally:
+            dist.group.WORLD = world
 
     def from_leader(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 alone. Every rank gets its result, or its refusal."""

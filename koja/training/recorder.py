@@ -36,6 +36,9 @@ class Recorder:
     def attach(self, module: LightningModule) -> None:
         self._module = module
         self._metrics = {name: child for name, child in module.named_modules() if isinstance(child, Metric)}
+        for metric in self._metrics.values():
+            metric.dist_sync_fn = metric.dist_sync_fn or _gather_state
+            metric.compute_with_cache = False  # a rank that had no batch would answer from it, and not take part
         module.log = self.log  # type: ignore[method-assign]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Recorder":
@@ -77,10 +80,11 @@ class Recorder:
             for entry in self._entries[validation]
         ]
         by_name = defaultdict(list)
-        for entry in gather(own):
+        shared = {entry.name: entry for entry in own if entry.weight is None}  # of each, the latest
+        for entry in gather([*(entry for entry in own if entry.weight is not None), *shared.values()]):
             by_name[entry.name].append(entry)
         self.on_bar |= dict.fromkeys(name for name, entries in by_name.items() if entries[0].on_bar)
-        values = {name: self._reduce(by_name[name]) for name in sorted(by_name)}
+        values = {name: self._reduce(by_name[name], validation) for name in sorted(by_name)}
         self.discard(validation=validation)
         return values
 
@@ -92,14 +96,19 @@ class Recorder:
     def _is_validating(self) -> bool:
         return self._module.trainer.evaluating or self._module.trainer.sanity_checking
 
-    def _reduce(self, entries: list[_Entry]) -> float:
+    def _reduce(self, entries: list[_Entry], validation: bool) -> float:
         first = entries[0]
         if isinstance(first.value, str):
             value = float(self._metrics[first.value].compute())
             self._metrics[first.value].reset()
             return value
-        if any(entry.weight is None for entry in entries):
-            return entries[-1].value
+        if shared := [entry.value for entry in entries if entry.weight is None]:
+            if validation and len(set(map(repr, shared))) > 1:
+                raise InputError(
+                    f"The ranks log different values of {first.name!r}, each from its own share of the records. "
+                    "Log it in validation_step, or compute it from koja.gather(results)."
+                )
+            return shared[0]
         counted = [(entry.value, entry.weight) for entry in entries if entry.weight]
         values = [value for value, _ in counted]
         if not values or not all(map(math.isfinite, values)):
@@ -109,3 +118,8 @@ class Recorder:
         return (
             math.fsum(values) if first.reduction == "sum" else max(values) if first.reduction == "max" else min(values)
         )
+
+
+def _gather_state(state: Tensor, group: Any = None) -> list[Tensor]:
+    """torchmetrics' own crashes if a rank had no batch, since its empty state is of another type."""
+    return [other.to(state.device) for other in gather([state.cpu()]) if other.numel()] or [state]

@@ -51,6 +51,9 @@ class Saver(Callback):
         self._saved_at = time.monotonic()
         self._is_last = False
 
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._never_finite = _not_finite(module)  # masks, and the like
+
     def is_overdue(self) -> bool:
         return self.every_seconds is not None and time.monotonic() - self._saved_at >= self.every_seconds
 
@@ -66,9 +69,9 @@ class Saver(Callback):
     def save(self, trainer: Trainer, *, is_last: bool) -> None:
         started, run = time.monotonic(), self.journal.run
         tick = self.stage.tick(self.stage.data.position)
-        for name, weight in trainer.lightning_module.named_parameters():
-            if not weight.isfinite().all():  # a finite loss can still have an infinite gradient
-                raise NonFiniteError(f"At tick {tick} the weight {name} is not finite, so no checkpoint was written.")
+        # A finite loss can still come with an infinite gradient or statistic.
+        for name in sorted(_not_finite(trainer.lightning_module) - self._never_finite):
+            raise NonFiniteError(f"At tick {tick}, {name} is not finite, so no checkpoint was written.")
         self._is_last = is_last
         if trainer.is_global_zero:
             run.sync_metrics()
@@ -96,11 +99,17 @@ class Saver(Callback):
         _set_loop_counters(checkpoint["loops"]["fit_loop"], step)
 
 
-def _set_loop_counters(loop: dict[str, Any], step: int) -> None:
-    """Say "`step` batches are done, within the first epoch", from whichever hook the save was made.
+def _not_finite(module: LightningModule) -> set[str]:
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    return {name for name, tensor in tensors if not tensor.isfinite().all()}
 
-    Lightning guesses from these counters whether to repeat a validation or begin a new epoch.
+
+def _set_loop_counters(loop: dict[str, Any], step: int) -> None:
+    """Say "`step` batches are done, and the one epoch is about to start", from whichever hook the save was made.
+
+    Lightning guesses from these counters whether to repeat a validation, and whether to call on_train_epoch_start,
+    where modules freeze their layers.
     """
     for span in ("total", "current"):
         loop["epoch_loop.batch_progress"][span] = dict.fromkeys(("ready", "started", "processed", "completed"), step)
-        loop["epoch_progress"][span] = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
+        loop["epoch_progress"][span] = {"ready": 1, "started": 0, "processed": 0, "completed": 0}

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import LightningModule
 from torch import nn
 
@@ -23,9 +24,10 @@ from koja.runs.folder import Run
 from koja.runs.model import Blueprint, check_blueprint, export, load_with_blueprint
 from koja.runs.targets import foreign_packages
 from koja.training.clock import TickClock
+from koja.training.export_check import ExportCheck
 from koja.training.journal import Journal
 from koja.training.micro_batches import MicroBatchRunner
-from koja.training.plan import Plan, choose_checkpoint, default_folder
+from koja.training.plan import Plan, choose_checkpoint, default_folder, say_finished
 from koja.training.ranks import Ranks
 from koja.training.saver import Saver, main_metric
 from koja.training.signals import StopSignals
@@ -57,11 +59,14 @@ class Session:
         self.identity = self._identify(stages)
         if checkpoint is not None:
             self._check_continuation(checkpoint, stages)
+            if self.ranks.from_leader(lambda: self._leave_finished(stages[-1])):
+                return ""
         stage1 = self._borrowed_stage1(checkpoint)
         remaining = stages if stage1 is None else stages[-1:]
         metric = self._rehearse(remaining, stage1)
 
         run = Run(self.ranks.from_leader(lambda: self._open_folder(stages, checkpoint, metric).path))
+        self.config["run_dir"] = str(run.path)
         on_open(run)
         journal = Journal(
             run,
@@ -111,10 +116,20 @@ class Session:
         stage = stages[-1]
         if state["stage"] == stage.name and stage.steps < state["budget_steps"]:
             before, now = map(stage.schedule.ticks_before, (state["budget_steps"], stage.steps))
-            raise InputError(f"A budget may grow but not shrink: max_ticks was {before}, and would now be {now}.")
+            raise InputError(
+                f"A budget may grow but not shrink: max_ticks was {before}, and would now be {now}. To undo a raised "
+                "budget, give resume= a checkpoint file from before it was raised."
+            )
         for name, present in self.identity["versions"].items():
             if (saved := state["versions"].get(name)) != present:
                 log.warning("Saved under %s %s and resumed under %s: the bytes may differ.", name, saved, present)
+
+    def _leave_finished(self, stage: Stage) -> bool:
+        run = self._run
+        if run is None or not run.is_finished() or run.summary()["max_ticks"] != stage.last_tick:
+            return False
+        say_finished(run.path)
+        return True
 
     def _borrowed_stage1(self, checkpoint: Checkpoint | None) -> Trained | None:
         """Stage 1, where this session does not have to train it."""
@@ -171,8 +186,8 @@ class Session:
         logs.write_to(run.log_file)
         checkpoints.set_aside_after(run, tick)
         run.rewind_metrics(tick, run if self.plan.source_dir is None else Run(self.plan.source_dir))
-        if checkpoint is not None and not (own := run.checkpoints / checkpoints.checkpoint_name(tick)).exists():
-            checkpoints.write(checkpoints.read(checkpoint.path), own)  # a branch must not lean on its origin
+        if checkpoint is not None:
+            checkpoints.adopt(checkpoint, run)
         for rejects in report.left_out:
             if rejects.count:
                 log.warning("%s", rejects)
@@ -219,9 +234,11 @@ class Session:
             signals=self.signals,
             deadline=self.deadline,
         )
-        trainer = make_trainer(self.config, stage, runner, [clock, saver])
+        trainer = make_trainer(self.config, stage, runner, [ExportCheck(network), clock, saver])
         try:
             trainer.fit(module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True)
+        except MisconfigurationException as error:
+            raise InputError(f"Lightning refuses this set-up: {error}") from error
         finally:
             journal.end_stage()
         return module, network, blueprint

@@ -42,6 +42,7 @@ _REPLACED = {
 _MAY_CHANGE = (
     "run_dir", "resume", "recipe", "choices.*", "max_ticks", "max_epochs", "checkpoint.*", "validation.*", "logger.*",
     "*data.path", "*data.num_workers", "*data.num_workers.*",
+    "*data.encoding*", "*data.*.file", "*data.*.table", "*data.*.version", "*data.*_column",
     "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.max_time",
     "trainer.enable_*", "trainer.profiler", "trainer.detect_anomaly", "trainer.num_sanity_val_steps",
     "trainer.limit_val_batches", "trainer.inference_mode",
@@ -108,8 +109,9 @@ def _check_trainer(trainer: dict[str, Any]) -> None:
     elif devices not in ("auto", -1):
         check_number("trainer.devices", devices, whole=True, at_least=1, at_most=1024)
     check_number("trainer.num_nodes", trainer.get("num_nodes"), whole=True, at_least=1)
-    if trainer.get("limit_val_batches") is not None:
-        check_number("trainer.limit_val_batches", trainer["limit_val_batches"], at_least=0)
+    for key in ("limit_val_batches", "gradient_clip_val"):
+        if trainer.get(key) is not None:
+            check_number(f"trainer.{key}", trainer[key], at_least=0)
     time_limit_seconds(trainer.get("max_time"))
 
 

@@ -63,7 +63,8 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
         elif not self.runner.in_micro_batch:
             super().backward(closure_loss, optimizer, *args, **kwargs)
         elif (weighted := self.runner.weigh(closure_loss, weight)) is not None:
-            super().backward(weighted, optimizer, *args, **kwargs)
+            weighted = self.precision_plugin.pre_backward(weighted, self.lightning_module)
+            self.precision_plugin.backward(weighted, self.lightning_module, optimizer, *args, **kwargs)
         return closure_loss.detach()
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -12,12 +12,12 @@ from pathlib import Path
 from koja import logs
 from koja.data.cache import digest
 from koja.errors import InputError, KojaError
-from koja.hints import short
+from koja.hints import expand, short
 from koja.processes import die_with_parent
 from koja.runs.folder import OUTPUTS
 from koja.training.config import Request
 from koja.training.launch import train
-from koja.training.overrides import Override, expand, parse_sweep
+from koja.training.overrides import Override, combinations, parse_sweep
 from koja.training.plan import new_dated_folder
 from koja.training.signals import StopSignals
 
@@ -25,14 +25,14 @@ log = logging.getLogger(__name__)
 
 
 def sweep(arguments: Sequence[str], config_dir: Path | None) -> int:
-    jobs = [Request(overrides, config_dir) for overrides in expand(arguments)]
+    jobs = [Request(overrides, config_dir) for overrides in combinations(arguments)]
     swept = [place for place, argument in enumerate(arguments) if len(parse_sweep(argument)) > 1]
     if any(jobs[0].value(key) is not None for key in ("run_dir", "resume")):
         raise InputError("A sweep's folder is hydra.sweep.dir=. Repeat the command on that folder to go on with it.")
     jobs[0].make_recipe_importable()
     recipe = jobs[0].compose()["recipe"]
     chosen = jobs[0].value("hydra.sweep.dir")
-    folder = Path(str(chosen)).expanduser() if chosen else short(new_dated_folder(OUTPUTS / recipe))
+    folder = expand(str(chosen)) if chosen else short(new_dated_folder(OUTPUTS / recipe))
     signals = StopSignals(lambda number: None)
     failed = []
     for number, job in enumerate(jobs, 1):

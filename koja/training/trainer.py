@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -31,10 +30,17 @@ _HANDLED_HERE = (
 )
 
 
+class _BudgetedTrainer(Trainer):
+    @property
+    def estimated_stepping_batches(self) -> int:
+        """What schedulers size themselves by. Lightning could not tell, since the loader has no length."""
+        return self.datamodule.budget_steps  # type: ignore[attr-defined]
+
+
 def quieten_lightning() -> None:
     for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    # These warn of what koja does on purpose: frozen parts, a rank without validation batches, a loader that keeps no state.
+    # These warn of what koja does on purpose: frozen parts, ranks without validation batches, stateless loaders.
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", message=".*was called before the ``update`` method")
     warnings.filterwarnings("ignore", module=r"pytorch_lightning\.utilities\._pytree")
@@ -85,7 +91,7 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
         stage.data.validation_limit = math.ceil(limit * batches) if isinstance(limit, float) else limit
     strategy = make_strategy(runner, device)
     try:
-        trainer = Trainer(
+        trainer = _BudgetedTrainer(
             **build(passed, "trainer"),
             accelerator=device.type,
             devices=1 if device.index is None else [device.index],
@@ -99,7 +105,7 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
-            default_root_dir=os.devnull,
+            default_root_dir=config["run_dir"],
         )
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"Lightning refuses the trainer settings: {error}") from error

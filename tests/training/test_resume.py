@@ -179,3 +179,40 @@ def test_a_newer_format_is_refused(interrupted):
     assert saved_ticks(interrupted)[-1] == 140
     (interrupted / "summary.json").write_text('{"format": 2}')
     assert "summary.json has format 2" in resume_toy(interrupted, code=2).stderr
+
+
+def test_a_resolver_cannot_hide_in_a_tuple(interrupted):
+    with (interrupted / "config.yaml").open("a") as file:
+        file.write("note: !!pairs [{a: '${oc.env:HOME}'}]\n")
+    assert "only plain values" in resume_toy(interrupted, code=2).stderr
+
+
+def test_another_runs_checkpoints_are_not_pruned_through_a_link(interrupted, tmp_path):
+    victim = (interrupted / "checkpoints").rename(tmp_path / "victim")
+    (interrupted / "checkpoints").symlink_to(victim)
+    before = snapshot(victim)
+    assert "is a link" in resume_toy(interrupted, code=2).stderr
+    assert snapshot(victim) == before
+
+
+def test_a_branch_takes_the_best_checkpoint_along(interrupted, run):
+    resume_toy(interrupted, f"run_dir={run}", "trainer.max_time=0", "trainer.limit_val_batches=0", code=75)
+    assert summary(run)["best"]["tick"] < 140
+    assert (run / summary(run)["best"]["checkpoint"]).exists()
+
+
+def test_a_finished_runs_damaged_model_is_exported_again(run, unbroken):
+    shutil.copytree(unbroken(), run)
+    (run / "model" / "model.safetensors").write_bytes(weights(run)[:-1])
+    resume_toy(run)
+    assert_same_run(run, unbroken())
+
+
+def test_a_finished_run_is_not_passed_off_as_one_on_other_data(run, unbroken, tmp_path):
+    shutil.copytree(unbroken(), run)
+    before = snapshot(run)
+    (data := tmp_path / "data.txt").write_text("1")
+    assert "The data has changed" in toy(run, f"data.path={data}", code=2).stderr
+    data.write_text("0")
+    assert "has finished" in toy(run, f"data.path={data}").stderr
+    assert snapshot(run) == before

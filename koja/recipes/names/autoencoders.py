@@ -35,6 +35,7 @@ class Autoencoder(nn.Module, ABC):
         self.vocabulary = Vocabulary(spec["vocabulary"])
         self.max_tokens: int = spec["max_tokens"]
         self.age_groups: list[int] = spec["age_groups"]
+        self.held_out_share: float = spec["held_out_share"]
         self.latent_vectors = latent_vectors
         self.latent_width = latent_width
 

@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
@@ -13,6 +13,7 @@ from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.schedule import Indices, Schedule, ShuffledSchedule, cut
 from koja.errors import InputError, check_counts, check_number, suggest
+from koja.hints import expand
 from koja.recipes.names.records import OVER_MAX_LEN, TEST, VALIDATION, NameBatch, NameRecords, groups_of
 from koja.recipes.names.sample import sample_source
 from koja.recipes.names.schedule import PairedSchedule, describe_group
@@ -22,6 +23,7 @@ from koja.recipes.names.spelling import LANGUAGES, TITLES
 log = logging.getLogger(__name__)
 _VALIDATION_BATCH = 512
 _FIRST_RECORDS = 5
+_SAMPLE_NOTICE = "No data.path: using the embedded sample, whose ages are model-labelled by a rule of naming fashions."
 
 
 class PairBatch(TypedDict):
@@ -56,11 +58,18 @@ class NameTables(ScheduledDataModule):
         check_number("data.max_unusable_share", max_unusable_share, at_least=0, at_most=1)
         check_number("data.held_out_share", held_out_share, at_least=0, below=0.5)
         encodings = encoding if isinstance(encoding, dict) else dict.fromkeys(LANGUAGES, encoding)
+        for language in encodings.keys() - set(LANGUAGES):
+            raise InputError(f"There is no key data.encoding.{language}. Choose from: ko, ja.")
         self.options = {
             language: DEFAULT_OPTIONS[language].updated({"encoding": encodings.get(language)}).updated(changes or {})
             for language, changes in (("ko", ko), ("ja", ja))
         }
-        self.path = None if path is None else Path(path).expanduser()
+        self.path = None if path is None else expand(path)
+        for language, options in self.options.items():
+            if path is None and options != replace(DEFAULT_OPTIONS[language], max_tokens=options.max_tokens):
+                raise InputError(
+                    f"data.{language}.* or data.encoding describes a table of yours, but data.path is not set."
+                )
         self.max_len = max_len
         self.max_unusable_share = max_unusable_share
         self.held_out_share = held_out_share
@@ -71,7 +80,7 @@ class NameTables(ScheduledDataModule):
     @cached_property
     def records(self) -> dict[str, NameRecords]:
         if self.path is None:
-            _announce_sample()
+            _say_once(logging.INFO, _SAMPLE_NOTICE)
         found = {}
         for language in self.languages:
             options = self.options[language]
@@ -81,6 +90,9 @@ class NameTables(ScheduledDataModule):
                 source = open_source(self.path, options, self._pinned.get(language))
             found[language] = NameRecords(source, options, max_len=self.max_len, held_out_share=self.held_out_share)
             found[language].rejects.check(self.max_unusable_share, "data.max_unusable_share", chosen=(OVER_MAX_LEN,))
+            if odd := found[language].oddly_spaced:
+                advice = "so the model cannot learn where their surnames end"
+                _say_once(logging.WARNING, f"{source.label}: {odd:,} names do not have exactly one space, {advice}.")
         return found
 
     def fingerprint(self) -> str:
@@ -98,6 +110,7 @@ class NameTables(ScheduledDataModule):
                 "vocabulary": records.vocabulary.tokens,
                 "longest": records.longest,
                 "max_tokens": self.options[language].max_tokens,
+                "held_out_share": self.held_out_share,
                 "age_groups": np.unique(groups_of(records.years)).tolist(),
             }
             for language, records in self.records.items()
@@ -120,7 +133,7 @@ class NameTables(ScheduledDataModule):
         records = self.records[language]
         if is_training_data and len(held_out := records.first_rows(TEST)):
             return held_out
-        log.warning("Judging every %s name in %s; training may have seen some.", TITLES[language], records.label)
+        _say_once(logging.WARNING, f"Judging every name in {records.label}; training may have seen some.")
         return records.first_rows()
 
     def report(self) -> DataReport:
@@ -201,5 +214,6 @@ def _describe_rows(records: NameRecords, rows: Indices) -> list[str]:
 
 
 @cache
-def _announce_sample() -> None:
-    log.info("No data.path: using the embedded sample, whose ages are model-labelled by a rule of naming fashions.")
+def _say_once(level: int, message: str) -> None:
+    """Both stages read the same tables."""
+    log.log(level, "%s", message)

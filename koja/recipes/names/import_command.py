@@ -7,6 +7,7 @@ import numpy as np
 from koja.data.tables import is_table
 from koja.errors import InputError, check_number
 from koja.files import writing
+from koja.hints import expand
 from koja.recipes.names.records import clean_rows
 from koja.recipes.names.sources import DEFAULT_OPTIONS, connect, file_source, find_table, write_table
 from koja.recipes.names.spelling import TITLES
@@ -27,10 +28,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     check_number("--max-unusable-share", arguments.max_unusable_share, at_least=0, at_most=1)
-    target: Path = arguments.database.expanduser().absolute()
+    target: Path = expand(arguments.database).absolute()
     if target.exists() and not target.is_dir():
         raise InputError(f"The last argument is the LanceDB directory to write, and {target} is a file.")
-    files = [file for source in arguments.sources for file in _files(source.expanduser())]
+    files = [file for source in arguments.sources for file in _files(expand(source))]
+    if any(file.parent.resolve() == target.resolve() for file in files):
+        raise InputError(f"In {target} the LanceDB would hide the files that it came from. Choose another directory.")
     cleaned = {}
     for language, default in DEFAULT_OPTIONS.items():  # read both before writing either
         if (target / f"{default.table}.lance").exists() and not arguments.overwrite:

@@ -30,7 +30,7 @@ _MEMORY_GAIN = 10
 class Residual(nn.Module):
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
-        check_number("network.dropout", dropout, at_least=0, below=1)
+        check_number("A network's dropout", dropout, at_least=0, below=1)
         self.body = nn.Sequential(
             nn.LayerNorm(width),
             nn.Linear(width, width),

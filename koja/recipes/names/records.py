@@ -127,6 +127,8 @@ class NameRecords:
         self.training_rows = self._arrays["training_rows"]
         self.vocabulary = Vocabulary(facts["vocabulary"])
         self.longest: int = facts["longest"]
+        self.oddly_spaced: int = facts["oddly_spaced"]
+        """Distinct Japanese names without exactly one space."""
         self.fingerprint: str = facts["fingerprint"]
         self.rejects = Rejects(**{**facts["rejects"], "source": source.label})
 
@@ -199,6 +201,7 @@ def _prepare(source: Source, options: TableOptions, max_len: int, held_out_share
     }
     facts = {
         "vocabulary": vocabulary.tokens,
+        "oddly_spaced": sum(name.count(" ") != 1 for name in rows.names) if options.language == "ja" else 0,
         "longest": tokens.shape[1] - 1,
         "fingerprint": digest(names, rows.name_of_row, rows.years),
         "rejects": asdict(rows.rejects),

@@ -1,6 +1,7 @@
 """Where a name table comes from: a LanceDB, files told apart by their columns, or the embedded sample."""
 
 import hashlib
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from koja.data.cache import file_digest
-from koja.data.tables import SUFFIXES, Table, has_columns, is_table, read_table, require_columns
+from koja.data.tables import SUFFIXES, Table, describe_header, has_columns, is_table, read_table, require_columns
 from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_number, suggest
 from koja.recipes.names.spelling import TITLES, is_typical
@@ -74,28 +75,34 @@ def open_source(path: Path, options: TableOptions, pinned_version: int | None = 
         return lancedb_source(path, options, pinned_version)
     if path.suffix == ".lance":
         raise InputError(f"{path} is one table. Set data.path to the LanceDB directory that holds it, {path.parent}.")
+    if options.version is not None:
+        raise InputError(f"data.{options.language}.version is for a LanceDB, and {path} is a folder of files.")
     if options.file is not None:
         return file_source(path / str(options.file), options)
     return file_source(find_table(sorted(filter(is_table, path.iterdir())), options, str(path)), options)
 
 
 def find_table(files: Sequence[Path], options: TableOptions, where: str) -> Path:
-    matches, unreadable = [], []
+    matches, others = [], []
     for file in files:
         try:
             if has_columns(file, options.columns, options.encoding):
                 matches.append(file)
+            else:
+                others.append(f"{file.name} {describe_header(file)}")
         except InputError as error:  # it may be no name table at all
-            unreadable.append(f"\n{error}")
+            others.append(str(error))
+    if options.language == "ko":  # a Japanese table may well have a `name` too, in kanji
+        matches = [file for file in matches if not has_columns(file, DEFAULT_OPTIONS["ja"].columns)] or matches
     title, key = TITLES[options.language], f"data.{options.language}"
     if len(matches) > 1:
         names = ", ".join(file.name for file in matches)
         raise InputError(f"{where} has several {title} tables: {names}. Choose one with {key}.file=NAME.")
     if not matches:
-        looked = ", ".join(file.name for file in files[:20]) or f"no file ending in {', '.join(SUFFIXES)}"
+        found = "\n  ".join(others[:20]) or f"no file ends in {', '.join(SUFFIXES)}"
         raise InputError(
-            f"{where} has no {title} table: none has the columns {' and '.join(options.columns)} (found {looked}). "
-            f"If yours have other names, set {key}.name_column and {key}.age_column.{''.join(unreadable)}"
+            f"{where} has no {title} table, with the columns {' and '.join(options.columns)}. If yours have other "
+            f"names, set {key}.name_column and {key}.age_column.\n  {found}"
         )
     return matches[0]
 
@@ -114,6 +121,7 @@ def file_source(file: Path, options: TableOptions) -> Source:
 
 def connect(path: Path) -> Any:
     """Creates the directory if it is missing, so check first where that is not wanted."""
+    os.environ.setdefault("LANCEDB_LOG", "error")  # it warns of every table that it creates
     import lancedb
 
     # Forked loader workers read only the cache, never LanceDB.

@@ -22,7 +22,8 @@ _TYPING_HABITS = {
 }
 _WELL_SPELT = {"ko": re.compile("[가-힣]+"), "ja": re.compile("[ぁ-ゖ][ぁ-ゖゝゞー ]*")}
 _HAN = re.compile("[々\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff]")
-_AGE = re.compile(r"(?:만|満)?\s*\+?(\d{1,9})(?:[.,](?:\d{1,2}|0*)|\.\d+)?\s*(?:세|살|歳|才|さい)?")
+# Not 1.985 or 1,985, which are years with a thousands mark.
+_AGE = re.compile(r"(?:만|満)?\s*\+?(?!\d[.,]\d{3}$)(\d{1,9}(?:[.,]\d*)?(?:e[+-]?\d\d?)?)\s*(?:세|살|歳|才|さい)?")
 
 
 class UnusableError(ValueError):
@@ -37,7 +38,7 @@ class Parts(NamedTuple):
 def clean_name(name: object, language: str) -> str:
     """Composed Hangul without spaces, or hiragana with single spaces."""
     words = _normalise(name).split()
-    text = "".join(words) if language == "ko" else " ".join(words)
+    text = "".join(words) if language == "ko" else re.sub("(?<=[ぁ-ゖ])[-‐−―]", "ー", " ".join(words))
     if not text:
         raise UnusableError("no name")
     if _HAN.search(text):
@@ -61,10 +62,10 @@ def clean_age(age: object) -> int:
     text = _normalise(age).strip()
     if text.lower() in ("", "nan", "na", "n/a", "null", "none"):
         raise UnusableError("no age")
-    match = _AGE.fullmatch(text)
-    if match is None or int(match[1]) > MAX_AGE:
+    match = _AGE.fullmatch(text.lower())
+    if match is None or (years := int(float(match[1].replace(",", ".")))) > MAX_AGE:
         raise UnusableError(f"age is not a number from 0 to {MAX_AGE}")
-    return int(match[1])
+    return years
 
 
 def age_group(age: int) -> int:

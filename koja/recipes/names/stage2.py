@@ -63,6 +63,8 @@ class DiffuserModule(CosineAdamW):
             raise InputError(
                 f"Stage 1 was trained on no {title} names of the age groups {missing}, which this data has."
             )
+        if spec["held_out_share"] > (share := autoencoder.held_out_share):
+            raise InputError(f"Stage 1 trained on names that this run would hold out: set data.held_out_share={share}.")
         ids = autoencoder.vocabulary.ids
         if unseen := [token for token in spec["vocabulary"] if token not in ids]:
             log.warning("Stage 1 never saw %d of this data's %s tokens: %s", len(unseen), title, " ".join(unseen[:30]))

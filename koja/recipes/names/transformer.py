@@ -16,7 +16,7 @@ _LEVEL_FEATURES = 16
 
 def _layer_options(width: int, heads: int, dropout: float) -> dict[str, Any]:
     check_counts("network", width=width, heads=heads)
-    check_number("network.dropout", dropout, at_least=0, below=1)
+    check_number("A network's dropout", dropout, at_least=0, below=1)
     if width % heads:
         raise InputError(f"The network's width, {width}, must be a multiple of its heads, {heads}.")
     return {

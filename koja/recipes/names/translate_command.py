@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import koja
 from koja.errors import InputError, check_number
+from koja.hints import expand
 from koja.recipes.names.spelling import LANGUAGES, UnusableError, clean_age, is_typical
 
 log = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def _rows(arguments: Namespace) -> list[_Row]:
         except UnusableError as error:
             raise InputError(f"--age {arguments.age}: {error}.") from None
     if arguments.file is not None:
-        return _read_file(arguments.file.expanduser(), arguments.age, arguments.encoding)
+        return _read_file(expand(arguments.file), arguments.age, arguments.encoding)
     if arguments.age is None:
         raise InputError("Give the age too, as in --age 25: the counterpart is chosen to suit that generation.")
     return [_Row("", name, arguments.age) for name in arguments.names]
@@ -80,8 +81,7 @@ def _read_file(path: Path, age: str | None, encoding: str | None) -> list[_Row]:
     from koja.data.text_files import check_encoding
 
     check_encoding("--encoding", encoding)
-    is_japanese_table = not has_columns(path, ["name"], encoding) and has_columns(path, ["hiragana"], encoding)
-    columns = ["hiragana" if is_japanese_table else "name", "age"]
+    columns = ["hiragana" if has_columns(path, ["hiragana"], encoding) else "name", "age"]
     if age is not None:
         if has_columns(path, columns, encoding):
             raise InputError(f"{path} has a column of ages, so leave out --age.")

@@ -1,6 +1,7 @@
 """Stage 2's network, which is also what `koja.load` returns: two frozen autoencoders and a bridge each way."""
 
 import logging
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self, overload
 
@@ -79,6 +80,7 @@ class NameTranslator(nn.Module):
         if isinstance(names, str):
             return self.translate([names], age, seed=seed)[0]
         names = list(names)
+        age = age.tolist() if hasattr(age, "tolist") else age
         is_one_age = isinstance(age, str) or not hasattr(age, "__len__")
         ages = [age] * len(names) if is_one_age else list(age)
         if len(ages) != len(names):
@@ -88,7 +90,7 @@ class NameTranslator(nn.Module):
 
     def alternatives(self, name: str, age: Any, count: int, *, seed: int | None = None) -> list[str]:
         """`count` counterparts, different as far as the model can make them so. The first is `translate`'s."""
-        return self.answer_many(self.read(name, age), count, seed)
+        return self.answer_many(self.read(name, age), operator.index(count), seed)
 
     def read(self, name: Any, age: Any) -> tuple[str, str, int]:
         """The language, clean name and age, or an error that says what is wrong with them."""
@@ -128,6 +130,8 @@ class NameTranslator(nn.Module):
             if len(set(drawn)) < count:
                 draws = [(seed or 0, number) for number in range(len(drawn), len(drawn) + count)]
                 drawn += self.answer([request] * count, draws)
+        if len(set(drawn)) < count:
+            log.warning("%s: found only %d different counterparts, so some repeat.", request[1], len(set(drawn)))
         return [*dict.fromkeys(drawn), *drawn][:count]
 
     @torch.no_grad()

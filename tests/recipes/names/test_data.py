@@ -205,3 +205,23 @@ def test_the_embedded_sample_is_a_lancedb_whose_names_follow_their_ages():
     for records in data.records.values():
         assert records.rejects.count == 0
         assert records.usage.age_correlation > 0.7
+
+
+def test_a_japanese_table_with_a_name_column_is_not_taken_for_korean(rows, write_tables):
+    folder = write_tables(rows)
+    fingerprint = PairedNames(str(folder)).fingerprint()
+    lines = ["name,hiragana,age", *(f"佐藤 太郎,{name},{age}" for name, age in rows["ja"])]
+    (folder / "a.csv").write_text("\n".join(lines), encoding="cp932")
+    assert PairedNames(str(folder)).fingerprint() == fingerprint
+
+
+def test_readings_without_a_space_are_kept_with_a_warning(rows, write_tables, caplog):
+    rows["ja"] += [("さとうたろう", 30), ("サトウ ユ-コ", 30)]
+    assert PairedNames(str(write_tables(rows))).records["ja"].names(np.array([121])) == ["さとう ゆーこ"]
+    assert "1 names do not have exactly one space" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{"ko": {"file": "a.csv"}}, {"encoding": "cp949"}, {"encoding": {"kr": "cp949"}}])
+def test_options_that_would_have_no_effect_are_refused(options):
+    with pytest.raises(InputError, match=r"data\.encoding"):
+        PairedNames(**options)

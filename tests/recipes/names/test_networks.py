@@ -30,7 +30,7 @@ NAMES = {
 }
 YEARS = [25, 25, 60, 60, 25, 25]
 SPEC = {
-    language: {"vocabulary": Vocabulary.of(names).tokens, "max_tokens": 14, "age_groups": [2, 6]}
+    language: {"vocabulary": Vocabulary.of(names).tokens, "max_tokens": 14, "held_out_share": 0, "age_groups": [2, 6]}
     for language, names in NAMES.items()
 }
 SMALL = {"width": 32, "heads": 2, "dropout": 0.0}

@@ -143,3 +143,12 @@ def test_evaluate_judges_the_test_split_or_all_of_other_data(names_run, rows, wr
     other = koja("evaluate", names_run, "--data", write_tables(rows))
     assert re.search(r"Japanese to Korean\n  names  60\n", other.stdout)
     assert "training may have seen some" in other.stderr
+
+
+def test_a_stage_1_that_saw_this_runs_held_out_names_is_refused(names_run, run):
+    error = koja(*TINY, f"stage1.run={names_run}", "data.held_out_share=0.2", f"run_dir={run}", code=2).stderr
+    assert "set data.held_out_share=0.03" in error
+
+
+def test_a_tilde_that_names_nobody_is_a_missing_path():
+    assert "is not a run" in koja("translate", "~nobody-here/x", "김민준", "--age", 25, code=2).stderr

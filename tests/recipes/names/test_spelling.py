@@ -37,12 +37,17 @@ def test_unusable_names_have_a_cause(name, language, cause):
         clean_name(name, language)
 
 
-@pytest.mark.parametrize("typed", [25, 25.0, 25.7, "25.0", "25,0", "２５", "25세", "만 25 세", "25歳", "25才", " 025 "])
+@pytest.mark.parametrize(
+    "typed",
+    [25, 25.0, 25.7, "25.0", "25,0", "2.500000000000000000e+01", "２５", "25세", "만 25 세", "25歳", "25才", " 025 "],
+)
 def test_ages_as_people_type_them(typed):
     assert clean_age(typed) == 25
 
 
-@pytest.mark.parametrize("typed", [None, float("nan"), "", "old", -1, 1994, "1,994", "20-29", True, float("inf")])
+@pytest.mark.parametrize(
+    "typed", [None, float("nan"), "", "old", -1, 1994, "1,994", "1.985", "2.000", "20-29", True, float("inf")]
+)
 def test_unusable_ages(typed):
     with pytest.raises(UnusableError):
         clean_age(typed)

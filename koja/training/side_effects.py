@@ -1,0 +1,70 @@
+"""Notices a forward pass that changes what can be neither merged over ranks nor saved."""
+
+import logging
+
+import torch
+from torch import Tensor, nn
+
+from koja.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class SideEffectWatch:
+    """Watches weights, as `nn.Embedding(max_norm=...)` changes them, and buffers that are not persistent.
+
+    Args:
+        strict: Whether such a change would break a guarantee that this run has asked for.
+    """
+
+    def __init__(self, module: nn.Module, *, strict: bool) -> None:
+        self.strict = strict
+        self._places = [
+            (f"{name or '(the module itself)'} ({type(layer).__name__})", holder, key)
+            for name, layer in module.named_modules()
+            for holder, keys in (
+                (layer._parameters, layer._parameters),
+                (layer._buffers, layer._non_persistent_buffers_set),
+            )
+            for key in sorted(keys)
+            if holder.get(key) is not None
+        ]
+        self._by_value = strict
+
+    def begin(self) -> None:
+        self._before = [(tensor, tensor._version) for tensor in self._tensors()]
+        # A change through `.data` shows only in the values. Comparing them costs a copy, so it is done once.
+        self._values = [tensor.detach().clone() for tensor in self._tensors()] if self._by_value else []
+        self._by_value = False
+
+    def end(self) -> None:
+        for place, (now, (before, version)) in enumerate(zip(self._tensors(), self._before, strict=True)):
+            if now.shape != before.shape:  # a cache that grew, such as rotary embeddings keep
+                continue
+            if now is before:
+                changed = now._version != version or (self._values and not same_bytes(now, self._values[place]))
+            else:
+                changed = not same_bytes(now, before)
+            if changed:
+                self._report(place)
+                break
+        self._values = []
+
+    def _tensors(self) -> list[Tensor]:
+        return [holder[key] for _, holder, key in self._places]
+
+    def _report(self, place: int) -> None:
+        layer, _, key = self._places[place]
+        problem = (
+            f"The layer {layer} changes {key!r} in its forward pass. Keep such state in a persistent buffer with a "
+            "merged_buffers rule, or change it in on_train_batch_end."
+        )
+        if self.strict:
+            raise InputError(f"bitwise=true and several ranks are refused: {problem}")
+        log.warning("%s Until then, this run may not resume exactly.", problem)
+        self._places = []
+
+
+def same_bytes(first: Tensor, second: Tensor) -> bool:
+    """Unlike `torch.equal`, true for a NaN that stayed one."""
+    return torch.equal(*(tensor.detach().contiguous().reshape(-1).view(torch.uint8) for tensor in (first, second)))

@@ -1,0 +1,52 @@
+"""What ordinary LightningModules do either keeps the guarantees or is refused with its reason."""
+
+import json
+import signal
+
+import pytest
+from support import TOY_CONF, assert_same_run, koja, metrics, toy, weights
+
+
+def model(name):
+    return f"model._target_=habits.{name}"
+
+
+@pytest.mark.parametrize(
+    "habit", ["FreezesAtEpochStart", "GathersInTheStep", "ClipsAfterBackward", "OneCycle", "HasAMaskAndExtraState"]
+)
+def test_three_ranks_then_one_equal_one_throughout(run, unbroken, habit):
+    toy(run, model(habit), "bitwise=true", "trainer.devices=3", fault="SIGTERM:step:8", code=128 + signal.SIGTERM)
+    toy(run, model(habit), "bitwise=true")
+    assert weights(run) == weights(unbroken(model(habit), "bitwise=true"))
+
+
+def test_extra_state_is_exported_and_loaded(unbroken):
+    run = unbroken(model("HasAMaskAndExtraState"), "bitwise=true")
+    assert json.loads((run / "model" / "model.json").read_text())["extra_state"] == {"_extra_state": {"steps": 30}}
+    trust = {"KOJA_TRUST": "habits,toy_recipe"}
+    assert "val/loss" in koja("evaluate", run, "--config-dir", TOY_CONF, env=trust).stdout
+
+
+def test_a_metric_that_keeps_lists_works_with_a_rank_that_has_no_batch(run):
+    toy(run, model("Ranks"), "trainer.devices=3", "max_ticks=20")
+    assert metrics(run)[-1]["val/auroc"] == pytest.approx(12 / 28)
+
+
+def test_workers_change_no_sum_in_load_when_the_rank_has_two_threads(run, unbroken):
+    overrides = "data._target_=habits.SumsALot", "threads=2", "max_ticks=30"
+    toy(run, *overrides, "data.num_workers=1")
+    assert_same_run(run, unbroken(*overrides))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        ((model("AveragesItsOwnShare"), "trainer.devices=2"), "koja.gather"),
+        ((model("Renormalises"), "bitwise=true"), "table (Embedding) changes 'weight'"),
+        ((model("KeepsAnUnsavedBuffer"), "trainer.devices=2"), "changes 'seen'"),
+        ((model("GrowsInSetup"),), "late.bias was added"),
+        (("+callbacks.rate._target_=pytorch_lightning.callbacks.LearningRateMonitor",), "Lightning refuses"),
+    ],
+)
+def test_refusals(run, overrides, reason):
+    assert reason in toy(run, *overrides, code=2).stderr
