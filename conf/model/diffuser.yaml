@@ -10,7 +10,7 @@ stage1:
     batch_size: 512
     micro_batch_size: 256
 
-max_ticks: 800000
+max_ticks: 600000
 max_epochs: 30
 
 model:

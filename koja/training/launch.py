@@ -46,6 +46,8 @@ class _Start:
 def train(request: Request) -> int:
     """Returns the exit code."""
     start = _Start()
+    # Before torch is imported. Threads that spin make a run several times slower when anything else wants a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     ranks = Ranks.from_launcher()
     if ranks is None or ranks.size == 1:
         start.plan = make_plan(request)
@@ -110,5 +112,3 @@ def _settle_threads(plan: Plan, ranks_here: int) -> None:
     config = plan.config
     if config["threads"] is None:
         config["threads"] = 1 if config["bitwise"] else max(1, _DEFAULT_THREADS_PER_NODE // ranks_here)
-    if ranks_here * config["threads"] > (os.cpu_count() or 1):
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads would starve the working ones
