@@ -8,4 +8,4 @@ data:
   _target_: koja.recipes.names.data.SingleNames
   languages: [ko, ja]
   batch_size: 512
-  micro_batch_size: 256
+  micro_batch_size: 512  # fastest on one device; lower it to use several

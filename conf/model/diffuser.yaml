@@ -8,10 +8,10 @@ stage1:
   data:      # over the keys of data.*
     _target_: koja.recipes.names.data.SingleNames
     batch_size: 512
-    micro_batch_size: 256
+    micro_batch_size: 512  # fastest on one device; lower it to use several
 
-max_ticks: 600000
-max_epochs: 30
+max_ticks: 400000
+max_epochs: 20
 
 model:
   _target_: koja.recipes.names.stage2.DiffuserModule

@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from koja.errors import InputError, suggest
 from koja.hints import expand
-from koja.runs.folder import check_resolved
+from koja.runs.folder import check_resolved, find_run
 from koja.training.overrides import PATH_KEYS, Override, apply
 from koja.training.settings import check_settings, refuse_replaced_key
 
@@ -147,5 +147,7 @@ def _anchor_paths(config: Config) -> None:
         value = node.get(last) if isinstance(node, dict) else None
         if value == "":
             raise InputError(f"{key} is empty. Give a path, or leave the key out.")
-        if isinstance(value, str) and (value != "last" or key in ("run_dir", "data.path")):
+        if value == "last" and key == "stage1.run":  # this run will be the last soon
+            value = str(find_run(value).path)
+        if isinstance(value, str) and (value, key) != ("last", "resume"):
             node[last] = os.path.abspath(expand(value))  # noqa: PTH100 (keeps links as typed)

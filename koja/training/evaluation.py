@@ -35,8 +35,8 @@ def evaluate(name: str, data_path: Path | None = None, overrides: Sequence[Overr
     network, blueprint = load_with_blueprint(run.path)
     if data_path is not None:
         config["data"]["path"] = str(expand(data_path).absolute())
-    stage = open_stage("main", config, {"main": summary.get("pins", {})} if data_path is None else {})
-    is_training_data = stage.data.fingerprint() == summary.get("fingerprint")
+    stage = open_stage("main", config, summary["pins"] if data_path is None else {})
+    is_training_data = stage.data.fingerprint() == summary["fingerprints"]["main"]
     if data_path is None and not overrides and not is_training_data:
         raise InputError(f"The data has changed since {run.path} was trained. Name the data to use with --data.")
     module = stage.wrap(network, blueprint).eval()

@@ -67,7 +67,7 @@ def train(request: Request) -> int:
 
     opened = start.open if own[0].is_leader else lambda run: None
     outcome = run_rank(plan, own[0], start.signals, start.deadline(), opened)
-    if own[0].is_leader or outcome.trace:
+    if own[0].local_rank == 0 or outcome.trace:  # a node may have an error of its own, such as missing data
         return start.conclude(outcome)
     return outcome.exit_code
 

@@ -27,7 +27,7 @@ class Saver(Callback):
     """Keeps the last few checkpoints, and the stage's best by its main metric.
 
     Args:
-        identity: What a resume checks and rebuilds from: config, fingerprints, pins, blueprint, versions.
+        identity: What a resume checks and rebuilds from: `identify`'s result, and the blueprint.
         best: From the checkpoint being resumed.
     """
 
@@ -89,7 +89,6 @@ class Saver(Callback):
             "tick": self.stage.tick(step),
             "stage": self.stage.name,
             "step": step,
-            "budget_steps": self.stage.steps,
             "stopped_early": self._is_last and step < self.stage.steps,
             "best": self.best,
             "metrics": self.journal.latest,

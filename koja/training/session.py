@@ -1,11 +1,9 @@
 """One rank's part in one start of a run: check everything, claim the folder, fit each stage, export."""
 
 import logging
-import platform
 from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, datetime
-from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -13,9 +11,7 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import LightningModule
 from torch import nn
 
-import koja
 from koja import logs
-from koja.data.step import gather
 from koja.errors import InputError
 from koja.hints import short
 from koja.runs import checkpoints
@@ -25,6 +21,7 @@ from koja.runs.model import Blueprint, check_blueprint, export, load_with_bluepr
 from koja.runs.targets import foreign_packages
 from koja.training.clock import TickClock
 from koja.training.export_check import ExportCheck
+from koja.training.identity import check_continuation, identify
 from koja.training.journal import Journal
 from koja.training.micro_batches import MicroBatchRunner
 from koja.training.plan import Plan, choose_checkpoint, default_folder, say_finished
@@ -47,6 +44,7 @@ class Session:
         self.signals = signals
         self.deadline = deadline
         self._run = None if plan.run_dir is None else Run(plan.run_dir)
+        self._existed = False
 
     def train(self, on_open: Callable[[Run], None]) -> str:
         """Returns what to print. `on_open` is called once the folder is this session's to write in."""
@@ -56,11 +54,9 @@ class Session:
         check_stages(self.config)
         checkpoint = self.ranks.from_leader(self._claim)
         stages = open_stages(self.config, None if checkpoint is None else checkpoint.state["pins"])
-        self.identity = self._identify(stages)
-        if checkpoint is not None:
-            self._check_continuation(checkpoint, stages)
-            if self.ranks.from_leader(lambda: self._leave_finished(stages[-1])):
-                return ""
+        self.identity = identify(self.config, stages)
+        if not self.ranks.from_leader(lambda: self._has_work(checkpoint)):
+            return ""
         stage1 = self._borrowed_stage1(checkpoint)
         remaining = stages if stage1 is None else stages[-1:]
         metric = self._rehearse(remaining, stage1)
@@ -90,45 +86,21 @@ class Session:
     def _claim(self) -> Checkpoint | None:
         if self._run is not None and self._run.exists():
             self._run.lock()
-        self._existed = self._run is not None and self._run.exists()
+            self._existed = True
         return choose_checkpoint(self.plan)
 
-    def _identify(self, stages: list[Stage]) -> dict[str, Any]:
-        fingerprints = {stage.name: stage.data.fingerprint() for stage in stages}
-        if any(other != fingerprints for other in gather([fingerprints])):
-            raise InputError("The ranks read different data: data.path must hold the same records on every node.")
-        packages = {name: version(name) for name in ("torch", "pytorch-lightning", "numpy")}
-        return {
-            "config": self.config,
-            "fingerprints": fingerprints,
-            "pins": {stage.name: stage.data.pins() for stage in stages},
-            "versions": {"koja": koja.__version__, "python": platform.python_version(), **packages},
-        }
-
-    def _check_continuation(self, checkpoint: Checkpoint, stages: list[Stage]) -> None:
-        state = checkpoint.state
-        if state["fingerprints"] != self.identity["fingerprints"]:
-            raise InputError(
-                f"The data has changed since {checkpoint.path} was saved: its fingerprint was "
-                f"{state['fingerprints']['main']} and is now {self.identity['fingerprints']['main']}. "
-                "Point data.path at the original data, or start a new run."
-            )
-        stage = stages[-1]
-        if state["stage"] == stage.name and stage.steps < state["budget_steps"]:
-            before, now = map(stage.schedule.ticks_before, (state["budget_steps"], stage.steps))
-            raise InputError(
-                f"A budget may grow but not shrink: max_ticks was {before}, and would now be {now}. To undo a raised "
-                "budget, give resume= a checkpoint file from before it was raised."
-            )
-        for name, present in self.identity["versions"].items():
-            if (saved := state["versions"].get(name)) != present:
-                log.warning("Saved under %s %s and resumed under %s: the bytes may differ.", name, saved, present)
-
-    def _leave_finished(self, stage: Stage) -> bool:
-        run = self._run
-        if run is None or not run.is_finished() or run.summary()["max_ticks"] != stage.last_tick:
+    def _has_work(self, checkpoint: Checkpoint | None) -> bool:
+        """Refuses to go on with other data or a smaller budget."""
+        if checkpoint is not None:
+            check_continuation(checkpoint.state, self.identity, checkpoint.path)
+        if self._run is None or not self._existed:
+            return True
+        summary = self._run.summary()
+        if checkpoint is None:
+            check_continuation(summary, self.identity, self._run.path)
+        if self._run.is_finished() and summary["max_ticks"] == self.identity["max_ticks"]:
+            say_finished(self._run.path)
             return False
-        say_finished(run.path)
         return True
 
     def _borrowed_stage1(self, checkpoint: Checkpoint | None) -> Trained | None:
@@ -169,7 +141,6 @@ class Session:
             reason=None,
             recipe=self.config["recipe"],
             ticks=tick,
-            max_ticks=stages[-1].last_tick,
             metrics={} if checkpoint is None else checkpoint.state["metrics"],
             main_metric=metric,
             best=None if checkpoint is None else checkpoint.state["best"],
@@ -177,9 +148,7 @@ class Session:
             resumed_at=[*earlier.get("resumed_at", []), tick] if earlier or checkpoint else [],
             devices=self.ranks.size,
             threads=self.config["threads"],
-            versions=self.identity["versions"],
-            fingerprint=self.identity["fingerprints"]["main"],
-            pins=self.identity["pins"]["main"],
+            **{key: value for key, value in self.identity.items() if key != "config"},
             left_out=[asdict(rejects) for rejects in report.left_out if rejects.count],
         )
         run.write_config(self.config)
@@ -211,7 +180,7 @@ class Session:
         module, network = self._built or stage.build(blueprint, None if stage1 is None else stage1[0])
         state = {} if checkpoint is None else checkpoint.state
         stage.data.position = state.get("step", 0)
-        if state.get("stopped_early") and stage.steps == state["budget_steps"]:
+        if state.get("stopped_early") and (stage.name == "stage1" or stage.last_tick == state["max_ticks"]):
             stage.steps = stage.data.position
         if (pieces := len(stage.data.micro_batches(stage.schedule[0], 0))) < self.ranks.size:
             key = stage.key("data.micro_batch_size")

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 
 from koja.processes import STOP_SIGNALS
@@ -55,4 +56,7 @@ class StopSignals:
                 os._exit(128 + number)  # every write is atomic, so there is nothing to unwind
         if not self.received:
             self.received = number
+            if self._first_interrupt is not None:
+                with suppress(OSError):  # not through sys.stderr, which this may have interrupted
+                    os.write(2, b"\nFinishing the step, then saving. Ctrl-C again stops at once.\n")
             self._on_request(number)

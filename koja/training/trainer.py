@@ -86,6 +86,10 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
     device = choose_device(settings, ranks)
     if config["bitwise"] and device.type == "cuda" and passed.get("deterministic") is None:
         passed["deterministic"] = True
+    if device.type == "cpu" and (config["threads"] or 1) > 1 and passed.get("deterministic") is None:
+        # Otherwise threads add the gradient of `x[indices]` in whatever order they arrive.
+        passed["deterministic"] = "warn"
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     batches, limit = len(stage.data.validation_batches()), settings.get("limit_val_batches")
     if limit is not None:  # over all ranks, unlike Lightning's
         stage.data.validation_limit = math.ceil(limit * batches) if isinstance(limit, float) else limit

@@ -52,7 +52,7 @@ def time_to_first_batch(work: Path) -> None:
 def _wind_forward(run: Run) -> None:
     """Rewrite a checkpoint's counters and fill in the metrics, as if the run had taken a million steps."""
     content = torch.load([*by_tick(run).values()][-1], weights_only=True)
-    content["koja"].update(step=_LATE_STEP, tick=_LATE_STEP * BATCH, budget_steps=_LATE_STEP)
+    content["koja"].update(step=_LATE_STEP, tick=_LATE_STEP * BATCH, max_ticks=_LATE_STEP * BATCH)
     loop = content["loops"]["fit_loop"]
     optimiser = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
     for counters in (loop["epoch_loop.batch_progress"], optimiser):

@@ -89,3 +89,12 @@ class SumsALot(ToyData):
     def load(self, indices):
         batch = super().load(indices)
         return {**batch, "x": batch["x"] + torch.randn(100_000).sum() / 1000}
+
+
+class IndexesAWeight(Regressor):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.net.register_parameter("table", nn.Parameter(torch.zeros(3)))
+
+    def losses(self, batch):
+        return super().losses(batch) + (self.net.table[torch.randint(3, (400_000,))] * torch.randn(400_000)).sum()

@@ -50,3 +50,9 @@ def test_workers_change_no_sum_in_load_when_the_rank_has_two_threads(run, unbrok
 )
 def test_refusals(run, overrides, reason):
     assert reason in toy(run, *overrides, code=2).stderr
+
+
+def test_two_threads_do_not_race_to_add_a_gradient(run, unbroken):
+    overrides = model("IndexesAWeight"), "threads=2", "max_ticks=30"
+    toy(run, *overrides)
+    assert_same_run(run, unbroken(*overrides))

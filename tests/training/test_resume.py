@@ -216,3 +216,10 @@ def test_a_finished_run_is_not_passed_off_as_one_on_other_data(run, unbroken, tm
     data.write_text("0")
     assert "has finished" in toy(run, f"data.path={data}").stderr
     assert snapshot(run) == before
+
+
+def test_data_and_budget_are_checked_even_without_a_checkpoint(run, tmp_path):
+    toy(run, fault="SIGKILL:step:1", code=-signal.SIGKILL)
+    (data := tmp_path / "data.txt").write_text("1")
+    assert "The data has changed" in toy(run, f"data.path={data}", code=2).stderr
+    assert "may grow but not shrink" in toy(run, "max_ticks=100", code=2).stderr

@@ -58,7 +58,7 @@ def test_a_lancedb_run_reads_its_pinned_version_on_resume(names_run, rows, write
     before = summary(run)
     connect(lance).open_table("data_korea").add([{"name": "김철수", "age": 30}])
     koja(*command)
-    assert (summary(run)["pins"], summary(run)["fingerprint"]) == ({"ko": 1, "ja": 1}, before["fingerprint"])
+    assert (summary(run)["pins"], summary(run)["fingerprint"]) == ({"main": {"ko": 1, "ja": 1}}, before["fingerprint"])
 
 
 def test_the_reference_networks_and_losses_train_in_bf16(rows, write_tables, run):
