@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from koja.processes import end_children
 from koja.runs.folder import Run
+from koja.training.attempt import Attempt
 from koja.training.outcome import Outcome
 from koja.training.plan import Plan
 from koja.training.ranks import Ranks
-from koja.training.session import Session
 from koja.training.signals import Stopped, StopSignals
 from koja.training.trainer import choose_device
 
@@ -17,7 +17,7 @@ def run_rank(
 ) -> Outcome:
     try:
         ranks.join(on_gpu=choose_device(plan.config["trainer"], ranks).type == "cuda")
-        outcome = Outcome("finished", 0, Session(plan, ranks, signals, deadline).train(on_open))
+        outcome = Outcome("finished", 0, Attempt(plan, ranks, signals, deadline).train(on_open))
     except (Exception, Stopped, SystemExit) as error:
         outcome = Outcome.of(error)
     end_children()

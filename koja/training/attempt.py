@@ -1,4 +1,4 @@
-"""One rank's part in one start of a run: check everything, claim the folder, fit each stage, export."""
+"""One rank's part in one attempt at a run: check everything, claim the folder, fit each stage, export."""
 
 import logging
 from collections.abc import Callable
@@ -36,7 +36,7 @@ Trained = tuple[nn.Module | None, Blueprint]
 """A stage-1 network and its blueprint. The network is None where a checkpoint will supply its weights."""
 
 
-class Session:
+class Attempt:
     def __init__(self, plan: Plan, ranks: Ranks, signals: StopSignals, deadline: float | None) -> None:
         self.plan = plan
         self.config = plan.config
@@ -47,7 +47,7 @@ class Session:
         self._existed = False
 
     def train(self, on_open: Callable[[Run], None]) -> str:
-        """Returns what to print. `on_open` is called once the folder is this session's to write in."""
+        """Returns what to print. `on_open` is called once the folder is this attempt's to write in."""
         quieten_lightning()
         torch.set_num_threads(self.config["threads"])
         self.plan.check_trust()
@@ -104,7 +104,7 @@ class Session:
         return True
 
     def _borrowed_stage1(self, checkpoint: Checkpoint | None) -> Trained | None:
-        """Stage 1, where this session does not have to train it."""
+        """Stage 1, where this attempt does not have to train it."""
         trusted = () if self.plan.config_is_stored else foreign_packages(self.config)
         if self.config.get("stage1") is None:
             return None
