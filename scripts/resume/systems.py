@@ -51,10 +51,9 @@ class _BaselineData(LightningDataModule):
         from torchdata.stateful_dataloader import StatefulDataLoader
         from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
-        if self.ranks == 1:
-            return StatefulDataLoader(records, BATCH, shuffle=True)
-        # Its best case: the sampler that Lightning would put in keeps no state.
-        return StatefulDataLoader(records, BATCH // self.ranks, sampler=StatefulDistributedSampler(records))
+        # Its best case: one sampler that keeps state, on any number of ranks. Lightning's own keeps none.
+        sampler = StatefulDistributedSampler(records, self.ranks, self.trainer.global_rank if self.trainer else 0)
+        return StatefulDataLoader(records, BATCH // self.ranks, sampler=sampler)
 
 
 def _train_baseline(arguments: list[str]) -> int:
