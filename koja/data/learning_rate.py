@@ -12,6 +12,10 @@ def warmup_cosine(progress: float, warmup: float) -> float:
     return 0.5 * (1 + math.cos(math.pi * (progress - warmup) / (1 - warmup)))
 
 
+def warmup_linear(progress: float, warmup: float) -> float:
+    return progress / warmup if progress < warmup else (1 - progress) / (1 - warmup)
+
+
 def set_learning_rate(optimizer: Optimizer, rate: float) -> None:
     for group in optimizer.param_groups:
-        group["lr"] = rate
+        group["lr"] = rate * group.get("lr_scale", 1)

@@ -40,7 +40,7 @@ class TrainingSteps(Dataset[Step]):
         share = []
         for slot in deal(len(pieces), self.rank, self.ranks):
             reseed(self.seed, "load", index, slot)
-            with _one_thread():
+            with one_thread():
                 share.append(MicroBatch(slot, len(pieces[slot]), self.data.load(pieces[slot])))
         return Step(index, self.schedule.ticks_before(index), len(indices), max_ticks, share)
 
@@ -96,7 +96,7 @@ class TrainingLoader(Iterable[Step]):
 
 
 @contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """Workers have one thread, and threads change float sums, so loading without workers must have one too."""
     if (threads := torch.get_num_threads()) == 1:
         yield

@@ -38,7 +38,7 @@ def load_with_blueprint(run: str | os.PathLike[str], trusted: Collection[str] = 
     folder = _model_folder(run)
     stored = read_versioned_json(folder / BLUEPRINT)
     blueprint = check_blueprint(stored, folder / BLUEPRINT, trusted)
-    network = build_network(blueprint)
+    network = build_network(blueprint, saved_files=folder)
     try:
         network.load_state_dict(load_file(folder / WEIGHTS) | stored.get("extra_state", {}))
     except (OSError, SafetensorError, RuntimeError, TypeError) as error:
@@ -58,11 +58,13 @@ def check_blueprint(stored: Any, source: Path, trusted: Collection[str] = ()) ->
     return blueprint
 
 
-def build_network(blueprint: Blueprint, stage1: nn.Module | None = None, key: str = "model") -> nn.Module:
-    """With fresh weights, but for those of a `stage1` that is given."""
-    offered: dict[str, Any] = {"spec": blueprint["spec"]}
+def build_network(
+    blueprint: Blueprint, stage1: nn.Module | None = None, key: str = "model", saved_files: Path | None = None
+) -> nn.Module:
+    """With fresh weights, but for those of a `stage1` that is given. `saved_files` is where `save_files` wrote."""
+    offered: dict[str, Any] = {"spec": blueprint["spec"], "saved_files": saved_files}
     if "stage1" in blueprint:
-        offered["stage1"] = build_network(blueprint["stage1"]) if stage1 is None else stage1
+        offered["stage1"] = build_network(blueprint["stage1"], saved_files=saved_files) if stage1 is None else stage1
     return build(blueprint["network"], key, **offered)
 
 
@@ -82,6 +84,8 @@ def export(network: nn.Module, blueprint: Blueprint, folder: Path) -> None:
     # Cloned because safetensors refuses tied weights.
     weights = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with atomic_folder(folder) as partial:
+        if (save_files := getattr(network, "save_files", None)) is not None:
+            save_files(partial)
         text = json.dumps({"format": FORMAT, **blueprint, "extra_state": extra}, indent=1, ensure_ascii=False)
         (partial / BLUEPRINT).write_text(text + "\n", encoding="utf-8")
         try:

@@ -18,6 +18,7 @@ from koja.runs.model import load_with_blueprint, split_state
 from koja.runs.targets import foreign_packages
 from koja.testing.process import Process
 from koja.training.config import Request
+from koja.training.pretrained import frozen_weights
 
 _SAVES_PER_RUN = 12
 
@@ -98,6 +99,7 @@ class Contract:
             Request(config_dir=self.config_dir).make_recipe_importable()
             network, _ = load_with_blueprint(alone, foreign_packages(self.unbroken.config()))
         last = checkpoints.read([*checkpoints.by_tick(self.unbroken).values()][-1])["state_dict"]
+        last |= frozen_weights(network)  # which checkpoints leave out
         for name, weight in split_state(network)[0].items():
             trained = last.get(f"network.{name}", last.get(name))
             if trained is None or not torch.equal(weight, trained.to(weight.dtype)):

@@ -25,6 +25,7 @@ from koja.training.identity import check_continuation, identify
 from koja.training.journal import Journal
 from koja.training.micro_batches import MicroBatchRunner
 from koja.training.plan import Plan, choose_checkpoint, default_folder, say_finished
+from koja.training.pretrained import LeaveOutPretrained
 from koja.training.ranks import Ranks
 from koja.training.saver import Saver, main_metric
 from koja.training.signals import StopSignals
@@ -203,7 +204,8 @@ class Attempt:
             signals=self.signals,
             deadline=self.deadline,
         )
-        trainer = make_trainer(self.config, stage, runner, [ExportCheck(network), clock, saver])
+        pretrained = LeaveOutPretrained(module, state.get("pretrained"))
+        trainer = make_trainer(self.config, stage, runner, [ExportCheck(network), clock, saver, pretrained])
         try:
             trainer.fit(module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True)
         except MisconfigurationException as error:

@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from koja.errors import InputError, suggest
 from koja.hints import expand
 from koja.runs.folder import check_resolved, find_run
-from koja.training.overrides import PATH_KEYS, Override, apply
+from koja.training.overrides import PATH_KEYS, SPLIT_KEYS, Override, apply
 from koja.training.settings import check_settings, refuse_replaced_key
 
 Config = dict[str, Any]
@@ -149,5 +149,6 @@ def _anchor_paths(config: Config) -> None:
             raise InputError(f"{key} is empty. Give a path, or leave the key out.")
         if value == "last" and key == "stage1.run":  # this run will be the last soon
             value = str(find_run(value).path)
-        if isinstance(value, str) and (value, key) != ("last", "resume"):
+        is_url = key in SPLIT_KEYS and "://" in str(value)
+        if isinstance(value, str) and (value, key) != ("last", "resume") and not is_url:
             node[last] = os.path.abspath(expand(value))  # noqa: PTH100 (keeps links as typed)

@@ -12,7 +12,7 @@ from koja.runs.folder import find_run
 from koja.runs.model import load_with_blueprint
 from koja.runs.targets import check_trust
 from koja.training.micro_batches import MicroBatchRunner
-from koja.training.overrides import Override, apply
+from koja.training.overrides import SPLIT_KEYS, Override, apply
 from koja.training.ranks import Ranks
 from koja.training.recorder import Recorder
 from koja.training.settings import check_settings
@@ -27,6 +27,8 @@ def evaluate(name: str, data_path: Path | None = None, overrides: Sequence[Overr
     summary, config = run.summary(), run.config()
     check_settings(config)
     check_trust(config, run.config_file)
+    if data_path is not None:  # splits that were named one by one would win over it
+        config["data"] |= {name: None for name in config["data"] if f"data.{name}" in SPLIT_KEYS}
     for override in overrides:
         if not override.key.startswith("data."):
             raise InputError(f"evaluate takes only data.* keys, not {override.key}.")

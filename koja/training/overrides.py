@@ -12,7 +12,8 @@ from hydra.errors import HydraException
 from koja.errors import InputError, suggest
 from koja.runs.folder import flatten
 
-PATH_KEYS = ("data.path", "run_dir", "resume", "stage1.run", "stage1.data.path", "hydra.sweep.dir")
+SPLIT_KEYS = ("data.train_path", "data.dev_path", "data.test_path")
+PATH_KEYS = ("data.path", *SPLIT_KEYS, "run_dir", "resume", "stage1.run", "stage1.data.path", "hydra.sweep.dir")
 _ALIASES = {"hydra.run.dir": "run_dir"}
 
 

@@ -11,6 +11,7 @@ from koja.errors import NonFiniteError
 from koja.runs import checkpoints
 from koja.runs.folder import FORMAT
 from koja.training.journal import Journal
+from koja.training.pretrained import frozen_weights
 from koja.training.stages import Stage
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,8 @@ class Saver(Callback):
 
 def _not_finite(module: LightningModule) -> set[str]:
     tensors = [*module.named_parameters(), *module.named_buffers()]
-    return {name for name, tensor in tensors if not tensor.isfinite().all()}
+    frozen = frozen_weights(module)
+    return {name for name, tensor in tensors if name not in frozen and not tensor.isfinite().all()}
 
 
 def _set_loop_counters(loop: dict[str, Any], step: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from koja.errors import InputError, check_number, suggest
 from koja.runs.folder import flatten
+from koja.training.overrides import SPLIT_KEYS
 
 _ACCELERATORS = ("cpu", "gpu", "cuda", "mps", "auto")
 _STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
@@ -41,7 +42,7 @@ _REPLACED = {
 # These leave the weights as they are. The budget and the data are checked apart, once the data has been read.
 _MAY_CHANGE = (
     "run_dir", "resume", "recipe", "choices.*", "max_ticks", "max_epochs", "checkpoint.*", "validation.*", "logger.*",
-    "*data.path", "*data.num_workers", "*data.num_workers.*",
+    "*data.path", *SPLIT_KEYS, "data.repository", "*data.num_workers", "*data.num_workers.*",
     "*data.encoding*", "*data.*.file", "*data.*.table", "*data.*.version", "*data.*_column",
     "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.max_time",
     "trainer.enable_*", "trainer.profiler", "trainer.detect_anomaly", "trainer.num_sanity_val_steps",

@@ -121,6 +121,7 @@ def open_stages(config: Config, pins: dict[str, Any] | None = None) -> list[Stag
     pins = dict(pins or {})
     for name, stage in stage_configs(config).items():
         stages.append(open_stage(name, stage, pins, first_tick=stages[-1].last_tick if stages else 0))
+        stages[-1].data.budget_steps = stages[-1].steps
     return stages
 
 
@@ -138,9 +139,7 @@ def open_stage(name: str, config: Config, pins: dict[str, Any], first_tick: int 
     data.setup("fit")
     # The model's spec needed these before the Trainer existed. A second call could split the data another way.
     data.prepare_data = data.setup = _done_already  # type: ignore[method-assign]
-    stage = Stage(name, config, data, first_tick)
-    data.budget_steps = stage.steps
-    return stage
+    return Stage(name, config, data, first_tick)
 
 
 def _done_already(*_: Any, **__: Any) -> None:

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from koja.data.buckets import BucketedSchedule
 from koja.data.loader import TrainingSteps
 from koja.data.module import ScheduledDataModule
 from koja.data.schedule import ShuffledSchedule, deal
@@ -42,7 +43,15 @@ def paired(draw):
     return Case(lambda: PairedSchedule(*sides, size, seed=seed, shuffle=shuffle), allowed)
 
 
-CASES = pytest.mark.parametrize("cases", [shuffled(), paired()], ids=["shuffled", "paired"])
+@st.composite
+def bucketed(draw):
+    lengths = np.array(draw(st.lists(st.integers(1, 90), min_size=1, max_size=200)))
+    size, seed, mixing = draw(batch_sizes), draw(seeds), draw(st.integers(1, 20))
+    limit = draw(st.sampled_from([{}, {"max_padded": 70}, {"max_padded": 400}, {"pool_batches": 3}]))
+    return Case(lambda: BucketedSchedule(lengths, size, seed=seed, mixing=mixing, **limit), [[{1}] * len(lengths)])
+
+
+CASES = pytest.mark.parametrize("cases", [shuffled(), paired(), bucketed()], ids=["shuffled", "paired", "bucketed"])
 
 
 class Echo(ScheduledDataModule):

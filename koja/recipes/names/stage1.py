@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from koja.data.optimised import ScheduledAdamW
 from koja.data.schedule import cut
 from koja.errors import InputError, check_number
 from koja.hints import command
 from koja.recipes.names.autoencoders import Autoencoders, on_sphere
 from koja.recipes.names.data import NameTables
 from koja.recipes.names.measures import reconstructed, share
-from koja.recipes.names.optimised import CosineAdamW
 from koja.recipes.names.records import NameBatch
 from koja.recipes.names.spelling import TITLES
 from koja.recipes.names.tokens import MASK, UNKNOWN
@@ -19,7 +19,7 @@ from koja.recipes.names.tokens import MASK, UNKNOWN
 _EVALUATION_BATCH = 512
 
 
-class AutoencoderModule(CosineAdamW):
+class AutoencoderModule(ScheduledAdamW):
     """
     Args:
         mask_share: The share of input tokens that are hidden, as the mask token or, one time in five, the unknown one.

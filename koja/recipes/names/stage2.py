@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from koja.data.optimised import ScheduledAdamW
 from koja.data.schedule import cut
 from koja.data.step import gather
 from koja.errors import InputError
@@ -14,7 +15,6 @@ from koja.hints import command
 from koja.recipes.names.data import NameTables, PairBatch
 from koja.recipes.names.losses import Names, Objective
 from koja.recipes.names.measures import Trial, score_random_names, score_trials, try_names
-from koja.recipes.names.optimised import CosineAdamW
 from koja.recipes.names.records import VALIDATION, NameBatch
 from koja.recipes.names.spelling import LANGUAGES, OTHER, TITLES
 from koja.recipes.names.stage1 import measure_reconstruction
@@ -28,7 +28,7 @@ _SHOWN_SAMPLES = 5
 _EVALUATION_BATCH = 512
 
 
-class DiffuserModule(CosineAdamW):
+class DiffuserModule(ScheduledAdamW):
     """The loss is the sum of the terms of every objective that is not null."""
 
     expects = "name pairs"

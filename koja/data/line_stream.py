@@ -1,0 +1,84 @@
+"""Lines of a file or of standard input as they arrive, in bounded memory: gzip, marked Unicode, any line ending."""
+
+import codecs
+import gzip
+import io
+import re
+import select
+import sys
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Self
+
+from koja.data.text_files import unicode_encoding
+from koja.errors import InputError
+from koja.hints import expand
+
+MAX_LINE_CHARACTERS = 2**20
+_BLOCK_BYTES = 1 << 16
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+class LineStream:
+    """`name` is a path, or `-`. `encoding` is for input without a byte-order mark; by default UTF-8."""
+
+    def __init__(self, name: str, encoding: str | None = None, *, setting: str = "--encoding") -> None:
+        self.name = "standard input" if name == "-" else name
+        self._encoding = encoding
+        self._setting = setting
+        self._ready: deque[str] = deque()
+        try:
+            self._file: Any = io.BufferedReader(io.FileIO(0 if name == "-" else expand(name), closefd=name != "-"))
+        except OSError as error:
+            raise InputError(f"Cannot read {self.name}: {error.strerror}.") from error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def is_waiting(self) -> bool:
+        """Whether the next line has yet to be written."""
+        return not any(self._ready) and not select.select([self._file], [], [], 0)[0]
+
+    def __iter__(self) -> Iterator[str]:
+        """Without their endings."""
+        if self._file.isatty():
+            print("Reading standard input; end it with Ctrl-D.", file=sys.stderr)
+        number, rest = 0, ""
+        for text in self._decoded():
+            *lines, rest = (rest + text).split("\n")
+            self._ready.extend(lines)
+            while self._ready:
+                number += 1
+                yield self._checked(self._ready.popleft(), number)
+            self._checked(rest, number + 1)
+        if rest:
+            yield rest
+
+    def _decoded(self) -> Iterator[str]:
+        try:
+            source = gzip.GzipFile(fileobj=self._file) if self._file.peek(2)[:2] == b"\x1f\x8b" else self._file
+            block = source.read1(_BLOCK_BYTES)
+            self._encoding = unicode_encoding(block) or self._encoding or "utf-8"
+            # Escaping lets the lines before a bad byte through, and shows which line has it.
+            letters = codecs.getincrementaldecoder(self._encoding)("surrogateescape")
+            decoder = io.IncrementalNewlineDecoder(letters, translate=True)
+            while block:
+                yield decoder.decode(block)
+                block = source.read1(_BLOCK_BYTES)
+            yield decoder.decode(b"", final=True)
+        except (OSError, EOFError, zlib.error, UnicodeError) as error:
+            raise InputError(f"Cannot read {self.name}: {getattr(error, 'strerror', None) or error}.") from error
+
+    def _checked(self, line: str, number: int) -> str:
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise InputError(f"{self.name}, line {number}: a line may have at most {MAX_LINE_CHARACTERS:,} characters.")
+        if _UNDECODED.search(line):
+            raise InputError(
+                f"{self.name}, line {number}: this is not {self._encoding} text. Save it as UTF-8, or name its "
+                f"encoding: {self._setting}=cp949 for Korean Windows, {self._setting}=cp932 for Shift-JIS."
+            )
+        return line

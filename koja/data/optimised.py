@@ -1,0 +1,47 @@
+"""A LightningModule with AdamW, whose learning rate follows the budget."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+
+from koja.data.learning_rate import set_learning_rate, warmup_cosine, warmup_linear
+from koja.data.step import Step
+from koja.errors import InputError, check_number, suggest
+
+_DECAYS = {"cosine": warmup_cosine, "linear": warmup_linear}
+
+
+class ScheduledAdamW(LightningModule):
+    """The rate rises to `lr` over the first `warmup` share of the budget, and then falls to zero."""
+
+    def __init__(
+        self, *, lr: float, warmup: float = 0.05, weight_decay: float = 0.01, beta2: float = 0.98, decay: str = "cosine"
+    ) -> None:
+        super().__init__()
+        check_number("model.warmup", warmup, at_least=0, below=1)
+        check_number("model.weight_decay", weight_decay, at_least=0)
+        check_number("model.beta2", beta2, at_least=0, below=1)
+        if decay not in _DECAYS:
+            raise InputError(f"There is no model.decay={decay}.{suggest(decay, _DECAYS)}")
+        self.lr = lr
+        self.warmup = warmup
+        self.weight_decay = weight_decay
+        self.beta2 = beta2
+        self.decay = decay
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """A group may have an `lr_scale`."""
+        return [{"params": [parameter for parameter in self.parameters() if parameter.requires_grad]}]
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
+        fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
+        groups = self.parameter_groups()
+        return torch.optim.AdamW(groups, self.lr, (0.9, self.beta2), weight_decay=self.weight_decay, fused=fused)
+
+    def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
+        self.step = batch
+        rate = self.lr * _DECAYS[self.decay](batch.progress, self.warmup)
+        set_learning_rate(self.trainer.optimizers[0], rate)
+        self.log("lr", rate)
