@@ -5,6 +5,7 @@ defaults:
   - logger: jsonl
   - model: diffuser
   - data: stage2
+  - optional batches@data: ${data}/${model}  # for data whose batches differ by model
   - experiment: null
   - optional variant@_global_: ${experiment}/${model}  # an experiment with another model than its usual one
 

@@ -19,6 +19,7 @@ VERBS = {
     "runs": ("koja.cli.runs", "List runs."),
     "evaluate": ("koja.cli.evaluate", "Measure a run's model."),
     "translate": ("koja.recipes.names.translate_command", "Give Korean names a Japanese counterpart, and back."),
+    "parse": ("koja.recipes.ud.parse_command", "Parse text into CoNLL-U."),
     "import-names": ("koja.recipes.names.import_command", "Write name tables from files into a LanceDB."),
 }
 

@@ -9,9 +9,9 @@ from koja.training.overrides import parse
 from koja.training.stages import open_stages
 
 
-@pytest.fixture(scope="module", params=tiny_presets())
+@pytest.fixture(scope="module", params=[*tiny_presets(), "ud_tiny model=ud_embeds"])
 def contract(request, tmp_path_factory):
-    return Contract([f"experiment={request.param}"], tmp_path_factory.mktemp(request.param))
+    return Contract(f"experiment={request.param}".split(), tmp_path_factory.mktemp("contract"))
 
 
 @pytest.mark.parametrize("check", ["check_resume", "check_workers", "check_ranks", "check_export"])

@@ -1,0 +1,18 @@
+# @package _global_
+max_ticks: null
+max_epochs: 3
+
+trainer:
+  gradient_clip_val: 1.0
+
+model:
+  _target_: koja.recipes.ud.embeds.module.EmbedsModule
+  backbone: distilbert/distilgpt2  # NAME or NAME@REVISION on the Hugging Face Hub, or a folder
+  lr: 3e-4
+  warmup: 0.1
+  decay: linear
+  weight_decay: 0.0
+  beta2: 0.999
+  network:
+    _target_: koja.recipes.ud.embeds.parser.EmbedsParser
+    dropout: 0.1

@@ -1,0 +1,103 @@
+"""Raw text to trees in one pass of the encoder: find the words, then tag and attach them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from koja.data.backbones import Backbone, load_skeleton, load_tokenizer, save_skeleton
+from koja.data.rows import Padded
+from koja.errors import check_counts, check_number
+from koja.recipes.ud.biaffine.encoder import Encoder, lower_layers
+from koja.recipes.ud.biaffine.inputs import ENDS_MULTIWORD, ENDS_WORD, INSIDE, text_inputs, word_inputs
+from koja.recipes.ud.biaffine.network import CharacterReader, Characters, WordReader, Words
+from koja.recipes.ud.biaffine.vocabulary import Vocabulary
+from koja.recipes.ud.parser import Parser, Request, text_of
+from koja.recipes.ud.sentences import ROOT, Sentence
+from koja.recipes.ud.text import token_spans
+from koja.recipes.ud.trees import best_tree
+
+
+class BiaffineParser(Parser):
+    def __init__(
+        self,
+        spec: dict[str, Any],
+        *,
+        character_width: int,
+        word_width: int,
+        word_layers: int,
+        dropout: float,
+        saved_files: Path | None = None,
+    ) -> None:
+        super().__init__()
+        check_counts("model.network", word_layers=word_layers)
+        for name, width in (("character_width", character_width), ("word_width", word_width)):
+            check_number(f"model.network.{name}", width, whole=True, at_least=8)
+        check_number("model.network.dropout", dropout, at_least=0, below=1)
+        settings = spec["encoder"]
+        if saved_files is None:
+            backbone = Backbone(*spec["backbone"])
+            model, self.tokenizer = lower_layers(backbone, settings["layers"]), backbone.plain_tokenizer()
+        else:
+            model, self.tokenizer = load_skeleton(saved_files), load_tokenizer(saved_files)
+        self.vocabulary = Vocabulary(spec["vocabulary"])
+        self.encoder = Encoder(model, self.tokenizer, settings["mixed_layers"], fine_tune=settings["fine_tune"])
+        self.characters = CharacterReader(self.vocabulary, self.encoder.width, character_width, dropout)
+        self.words = WordReader(self.vocabulary, self.encoder.width, character_width, word_width, word_layers, dropout)
+
+    def save_files(self, folder: Path) -> None:
+        save_skeleton(folder, self.encoder.model.config, self.tokenizer)
+
+    def forward(self, batch: Padded) -> tuple[Characters, Words]:
+        """For a batch whose words are known."""
+        encoded = self._encode(batch)
+        characters = self.characters(batch, encoded)
+        return characters, self.words(batch, encoded, characters, batch["piece_of_character"])
+
+    def analyse(self, requests: Sequence[Request], batch: Padded | None = None) -> list[Sentence]:
+        """`batch` is the requests' `text_inputs`, if those are at hand."""
+        if batch is None:
+            rows = [text_inputs(text_of(request), self.vocabulary, self.tokenizer) for request in requests]
+            batch = Padded.stack(rows).to(self.device)
+        encoded = self._encode(batch)
+        characters = self.characters(batch, encoded)
+        sentences = [
+            self._find_words(request, boundaries, edits) if isinstance(request, str) else request
+            for request, boundaries, edits in zip(requests, characters.boundaries, characters.split_edits, strict=True)
+        ]
+        found = Padded.stack([word_inputs(sentence, self.vocabulary) for sentence in sentences]).to(self.device)
+        return self._annotate(sentences, self.words(found, encoded, characters, batch["piece_of_character"]))
+
+    def _encode(self, batch: Padded) -> Tensor:
+        return batch["encoded"] if "encoded" in batch else self.encoder(batch["pieces"], batch.lengths["pieces"])
+
+    def _find_words(self, text: str, boundaries: Tensor, split_edits: Tensor) -> Sentence:
+        ends = (boundaries.softmax(-1)[:, INSIDE] < 0.5).tolist()
+        is_multiword = (boundaries[:, ENDS_MULTIWORD] > boundaries[:, ENDS_WORD]).tolist()
+        edits = split_edits.argmax(-1).tolist()
+        spans = token_spans(text, ends, self.vocabulary.spaces_in_words)
+        forms = [
+            self.vocabulary.split(text[start:end], edits[start:end]) if is_multiword[end - 1] else [text[start:end]]
+            for start, end in spans
+        ]
+        return Sentence.from_spans(text, spans, forms)
+
+    def _annotate(self, sentences: list[Sentence], words: Words) -> list[Sentence]:
+        heads = torch.zeros(words.arcs.shape[:2], dtype=torch.long)
+        for own, arcs, sentence in zip(heads, words.arcs.cpu().numpy(), sentences, strict=True):
+            count = len(sentence.words)
+            own[:count] = torch.tensor(best_tree(arcs[:count, : count + 1]))
+        scores = words.tags | {"deprel": self.words.label(words, heads.to(self.device))}
+        chosen = {name: logits.argmax(-1).tolist() for name, logits in scores.items()}
+        annotated = []
+        for row, (sentence, edits) in enumerate(zip(sentences, words.lemma_edits.argmax(-1).tolist(), strict=True)):
+            done, letter = [], 0
+            for place, (word, head) in enumerate(zip(sentence.words, heads[row].tolist(), strict=False)):
+                labels = {name: self.vocabulary.entries[name][ids[row][place]] for name, ids in chosen.items()}
+                lemma = self.vocabulary.lemma(word.form, labels["upos"], edits[letter : letter + len(word.form)])
+                done.append(word._replace(lemma=lemma, head=head, **labels | ({} if head else {"deprel": ROOT})))
+                letter += len(word.form) + 1
+            annotated.append(sentence.with_words(done))
+        return annotated

@@ -1,0 +1,220 @@
+"""The treebank as both models see it: its splits, what is left out of them, and their order."""
+
+import logging
+from collections.abc import Sequence
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from koja.data.backbones import Backbone, find_backbone, make_backbone
+from koja.data.buckets import BucketedSchedule, interleave
+from koja.data.cache import digest
+from koja.data.module import DataReport, ScheduledDataModule
+from koja.data.rejects import Rejects
+from koja.data.schedule import Indices, cut
+from koja.data.text_files import check_encoding
+from koja.errors import InputError, check_counts, check_number
+from koja.hints import expand
+from koja.keyed import derive
+from koja.recipes.ud.download import OFFICIAL, fetch_treebank
+from koja.recipes.ud.sentences import Sentence
+from koja.recipes.ud.sources import SAMPLE, conllu_files, find_splits, read_files, split_of
+
+log = logging.getLogger(__name__)
+_VALIDATION_BATCH = 16
+_FIRST_RECORDS = 3
+
+
+class Splits(NamedTuple):
+    """Sentences under their file and line."""
+
+    train: dict[str, Sentence]
+    dev: dict[str, Sentence]
+    rejects: list[Rejects]
+
+
+class Treebank(ScheduledDataModule):
+    """Batches are lists of `Sentence`; each model's subclass makes arrays of them. See `conf/data/ud.yaml`."""
+
+    provides = "treebank sentences"
+
+    def __init__(
+        self,
+        *,
+        path: str | None = None,
+        train_path: str | None = None,
+        dev_path: str | None = None,
+        test_path: str | None = None,
+        treebank: str | None = None,
+        release: str = "r2.18",
+        repository: str = OFFICIAL,
+        encoding: str | None = None,
+        backbone: str | dict[str, Any] | None = None,
+        max_length: int = 1000,
+        mixing: int = 32,
+        max_unusable_share: float = 0.1,
+        held_out_share: float = 0.05,
+        max_validation_sentences: int = 500,
+        **batching: Any,
+    ) -> None:
+        super().__init__(**batching)
+        check_encoding("data.encoding", encoding)
+        check_counts("data", max_length=max_length, mixing=mixing, max_validation_sentences=max_validation_sentences)
+        check_number("data.max_unusable_share", max_unusable_share, at_least=0, at_most=1)
+        check_number("data.held_out_share", held_out_share, at_least=0, below=1)
+        self.path = path
+        self.named_paths = {"train": train_path, "dev": dev_path, "test": test_path}
+        self.download = None if treebank is None else (treebank, release, repository)
+        self.encoding = encoding
+        self.backbone_choice = backbone
+        self.max_length = max_length
+        self.mixing = mixing
+        self.max_unusable_share = max_unusable_share
+        self.held_out_share = held_out_share
+        self.max_validation_sentences = max_validation_sentences
+        self._pinned: list[str] | None = None
+
+    @cached_property
+    def files(self) -> dict[str, list[Path]]:
+        named = {
+            split: conllu_files(expand(path), f"data.{split}_path") for split, path in self.named_paths.items() if path
+        }
+        if self.path is not None:
+            found = find_splits(expand(self.path))
+        elif self.download is not None:
+            found = find_splits(fetch_treebank(*self.download))
+        else:
+            found = {} if named else {"train": [SAMPLE]}
+        taken = [file.resolve() for files in named.values() for file in files]
+        found = {split: [file for file in files if file.resolve() not in taken] for split, files in found.items()}
+        splits = {split: files for split, files in (found | named).items() if files}
+        if len(set(taken)) < len(taken):
+            raise InputError("data.train_path, data.dev_path and data.test_path must not name the same file twice.")
+        return splits
+
+    @cached_property
+    def splits(self) -> Splits:
+        """The test split is not even opened. Without a training split, dev takes its place."""
+        read = [self.read(split) for split in ("train", "dev") if split in self.files]
+        train, dev = [*(sentences for sentences, _ in read), {}, {}][:2]
+        if not dev:
+            texts = sorted({sentence.text for sentence in train.values()}, key=derive)
+            held_out = set(
+                texts[: min(round(self.held_out_share * len(texts)), self.max_validation_sentences, len(texts) - 1)]
+            )
+            dev = {place: sentence for place, sentence in train.items() if sentence.text in held_out}
+            train = {place: sentence for place, sentence in train.items() if place not in dev}
+        return Splits(train, dev, [rejects for _, rejects in read])
+
+    def read(self, split: str) -> tuple[dict[str, Sentence], Rejects]:
+        sentences, rejects = read_files(self.files[split], self.encoding)
+        rejects.check(self.max_unusable_share, "data.max_unusable_share")
+        return sentences, rejects
+
+    @cached_property
+    def training(self) -> list[Sentence]:
+        """Those over the length limit too, since labels are taken from them all. The schedule leaves them out."""
+        if not self.splits.train:
+            raise InputError(
+                "There is no training split, and a test split is never trained on. Give data.train_path=FILE."
+            )
+        if self.files.get("train") == [SAMPLE]:
+            log.info("No data.path: using the embedded sample, a few model-labelled Japanese and Korean sentences.")
+        elif "train" not in self.files:
+            log.warning("There is no training split, so the run trains on the dev split.")
+        elif any(split_of(file) == "test" for file in self.files["train"]):
+            log.warning("A file to train on is named as a test split. Scores on that split will mean nothing.")
+        return list(self.splits.train.values())
+
+    @cached_property
+    def validation(self) -> list[Sentence]:
+        chosen = sorted(self.splits.dev.values(), key=lambda sentence: derive(sentence.text))
+        return sorted(chosen[: self.max_validation_sentences], key=lambda sentence: len(sentence.text))
+
+    @cached_property
+    def backbone(self) -> Backbone:
+        if isinstance(self.backbone_choice, dict):
+            return make_backbone(self.backbone_choice, lambda: (own.text for own in self.training), self.fingerprint())
+        if not isinstance(self.backbone_choice, str):
+            raise InputError(f"model.backbone must be a model's name or folder; got {self.backbone_choice!r}.")
+        return find_backbone(self.backbone_choice, self._pinned)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        """Of each training sentence, in the unit of `max_length`."""
+        return np.array([len(sentence.text) for sentence in self.training])
+
+    def length_limit(self) -> tuple[int, str]:
+        """The limit, and how a report should word it."""
+        return self.max_length, f"over data.max_length={self.max_length} characters"
+
+    @cached_property
+    def kept(self) -> Indices:
+        """What the schedule's indices stand for."""
+        limit, cause = self.length_limit()
+        if not len(kept := np.flatnonzero(self.lengths <= limit)):
+            raise InputError(f"Every training sentence is {cause}.")
+        return kept
+
+    def schedule(self, seed: int) -> BucketedSchedule:
+        return BucketedSchedule(self.lengths[self.kept], self.batch_size, seed=seed, mixing=self.mixing)
+
+    def micro_batches(self, indices: Indices, step: int) -> list[Indices]:
+        return interleave(indices, -(-len(indices) // self.micro_batch_size))
+
+    def load(self, indices: Indices) -> Any:
+        return [self.training[index] for index in self.kept[indices]]
+
+    def validation_batches(self) -> Sequence[Indices]:
+        return cut(np.arange(len(self.validation)), _VALIDATION_BATCH)
+
+    def load_validation(self, indices: Indices) -> Any:
+        return [self.validation[index] for index in indices]
+
+    def name_records(self, indices: Indices) -> list[str]:
+        places = list(self.splits.train)
+        return [f"({places[index]})" for index in self.kept[indices]]
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return digest(*([*map(_content, split.values())] for split in (self.splits.train, self.splits.dev)))
+
+    def pins(self) -> dict[str, Any]:
+        return {"backbone": list(self.backbone)} if isinstance(self.backbone_choice, str) else {}
+
+    def repin(self, pins: dict[str, Any]) -> None:
+        self._pinned = pins.get("backbone")
+
+    def report(self) -> DataReport:
+        left_out = deepcopy(self.splits.rejects)
+        limit, cause = self.length_limit()
+        for (place, sentence), length in zip(self.splits.train.items(), self.lengths, strict=True):
+            if length > limit:
+                left_out[0].add(cause, place, sentence.text)
+        kept = [self.training[index] for index in self.kept]
+        is_held_out = len(left_out) == 1
+        facts = {
+            "training": _counts(kept),
+            "validation, held out of training" if is_held_out else "validation": _counts(self.validation),
+            "test split": ", ".join(file.name for file in self.files.get("test", [])) or "none",
+            "padding": f"{self.schedule(self.seed).padding_share():.1%}",
+        }
+        return DataReport(facts, left_out, [sentence.bracketed() for sentence in kept[:_FIRST_RECORDS]])
+
+
+def _content(sentence: Sentence) -> list[Any]:
+    return [sentence.text, [(token.form, [word[:-1] for word in token.words]) for token in sentence.tokens]]
+
+
+def _counts(sentences: Sequence[Sentence]) -> dict[str, int]:
+    return {
+        "sentences": len(sentences),
+        "words": sum(len(sentence.words) for sentence in sentences),
+        "multiword tokens": sum(len(token.words) > 1 for sentence in sentences for token in sentence.tokens),
+    }

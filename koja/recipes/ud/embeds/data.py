@@ -1,0 +1,80 @@
+"""Batches for ud-embeds: token ids and labels. The embeddings stay in the model."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from koja.data.backbones import position_limit
+from koja.data.row_cache import CachedRows, cached_rows
+from koja.data.rows import Padded, Row
+from koja.data.schedule import Indices
+from koja.recipes.ud.data import Treebank
+from koja.recipes.ud.embeds import layout
+from koja.recipes.ud.embeds.tokens import Specials, Tokens
+from koja.recipes.ud.sentences import Sentence
+
+_ROWS_VERSION = 1
+_SENTENCES_AT_ONCE = 512
+
+
+class EmbedsTreebank(Treebank):
+    """`max_length` counts positions. Without `spare_rows`, a sequence has only the rows that hold an arc."""
+
+    def __init__(self, *, spare_rows: bool = True, **treebank: Any) -> None:
+        super().__init__(**treebank)
+        self.spare_rows = spare_rows
+
+    def spec(self) -> dict[str, Any]:
+        return {
+            "backbone": list(self.backbone),
+            "labels": self.labels,
+            "specials": self.tokens.specials._asdict(),
+            "max_positions": self.length_limit()[0],
+            "spare_rows": self.spare_rows,
+            "spaces_in_words": any(len(word.form.split()) > 1 for sentence in self.training for word in sentence.words),
+        }
+
+    @cached_property
+    def labels(self) -> list[str]:
+        return layout.inventory(self.training)
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens(self.backbone.plain_tokenizer(), Specials.of(self.backbone.tokenizer()))
+
+    def length_limit(self) -> tuple[int, str]:
+        own = position_limit(self.backbone.config())
+        if own is not None and own < self.max_length:
+            return own, f"over the backbone's {own} positions"
+        return self.max_length, f"over data.max_length={self.max_length} positions"
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self.rows.lengths("labels")
+
+    def load(self, indices: Indices) -> Padded:
+        return Padded.stack([self.rows[index] for index in self.kept[indices]])
+
+    @cached_property
+    def rows(self) -> CachedRows:
+        ids, tokens = {label: index for index, label in enumerate(self.labels)}, self.tokens
+
+        def make(sentences: Sequence[Sentence]) -> list[Row]:
+            return [example(sentence, tokens, ids, spare_rows=self.spare_rows) for sentence in sentences]
+
+        key = [_ROWS_VERSION, self.fingerprint(), self.backbone.revision, self.spare_rows]
+        return cached_rows(
+            "ud-embeds", key, self.training, make, records_at_once=_SENTENCES_AT_ONCE, label="Tokenising"
+        )
+
+
+def example(sentence: Sentence, tokens: Tokens, label_ids: dict[str, int], *, spare_rows: bool = True) -> Row:
+    by_word = tokens.fine_ids(sentence)
+    fine = [token for ids in by_word for token in ids]
+    rows = layout.select_rows(layout.needed_rows(sentence.words), len(fine), spare_rows=spare_rows)
+    labels = layout.labels_of(sentence.words, [len(ids) for ids in by_word], rows)
+    return layout.whole_sequence(fine, tokens.coarse_ids(sentence), rows, tokens.specials) | {
+        "labels": np.array([label_ids[label] for label in labels], np.int32)
+    }

@@ -1,0 +1,87 @@
+"""What training either model shares: validation and evaluation by parsing, never by label accuracy."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from koja.data.optimised import ScheduledAdamW
+from koja.data.row_cache import progress
+from koja.data.schedule import cut
+from koja.data.step import gather
+from koja.errors import InputError
+from koja.hints import command
+from koja.recipes.ud.data import Treebank
+from koja.recipes.ud.parser import Document, Parser
+from koja.recipes.ud.scores import f1_scores
+from koja.recipes.ud.sentences import Sentence
+
+log = logging.getLogger(__name__)
+_LOGGED_TREES = 3
+_EVALUATION_BATCH = 256
+
+
+class ParserModule(ScheduledAdamW):
+    """`backbone` reaches the network through the data module's spec, since the data depends on its tokenizer."""
+
+    expects = "treebank sentences"
+    main_metric = "val/LAS"
+    higher_is_better = True
+
+    def __init__(self, network: Parser, *, backbone: str | dict[str, Any], **optimiser: Any) -> None:
+        super().__init__(**optimiser)
+        self.network: Any = network
+        self.backbone = backbone
+        self._pairs: list[tuple[Sentence, Sentence]] = []
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.datamodule.backbone_choice != self.backbone:  # type: ignore[attr-defined]
+            raise InputError("Set model.backbone, which data.backbone then follows.")
+
+    def validation_step(self, batch: Any) -> None:
+        self._pairs += self.reparse(batch)
+
+    def reparse(self, batch: Any) -> list[tuple[Sentence, Sentence]]:
+        """Each gold sentence of a validation batch, with the parse of its raw text."""
+        return list(zip(batch, self.network.answer([sentence.text for sentence in batch]), strict=True))
+
+    def on_validation_epoch_end(self) -> None:
+        pairs, self._pairs = gather(self._pairs), []
+        for name, value in f1_scores(*zip(*pairs, strict=True)).items():
+            self.log(f"val/{name}", value, prog_bar=name in ("UAS", "LAS"))
+        for place in sorted({len(pairs) * rank // (2 * _LOGGED_TREES) for rank in range(1, _LOGGED_TREES + 1)}):
+            log.info("  %s", pairs[place][1].bracketed())
+
+    def evaluate(self, data: Treebank, is_training_data: bool) -> dict[str, Any]:
+        split, gold = _sentences_to_score(data, is_training_data)
+        from_text: list[Sentence] = []
+        from_words: list[Sentence] = []
+        with progress("Parsing", len(gold)) as advance_to:
+            for indices in cut(np.arange(len(gold)), _EVALUATION_BATCH):
+                batch = [gold[index] for index in indices]
+                from_text += self.network.answer([sentence.text for sentence in batch])
+                from_words += self.network.parse_words(batch)
+                advance_to(len(from_text))
+        return {
+            "split": split,
+            "sentences": len(gold),
+            "from raw text": f1_scores(gold, from_text),
+            "from gold words": f1_scores(gold, from_words),
+        }
+
+    def showcase(self, data: Treebank, run: str) -> str:
+        sentences = data.validation or data.training
+        parsed: Document = self.network.parse(sentences[len(sentences) // 4].text)
+        return f"{parsed}For more, from a file with one sentence a line:\n  {command('parse', run, 'text.txt')}"
+
+
+def _sentences_to_score(data: Treebank, is_training_data: bool) -> tuple[str, list[Sentence]]:
+    if is_training_data and "test" not in data.files:
+        if not data.splits.dev:
+            raise InputError("The run has no test split and held nothing out. Name a treebank with --data.")
+        return "validation, since there is no test split", list(data.splits.dev.values())
+    split = next(split for split in ("test", "dev", "train") if split in data.files)
+    sentences, rejects = data.read(split)
+    if rejects.count:
+        log.warning("%s", rejects)
+    return ", ".join(file.name for file in data.files[split]), list(sentences.values())

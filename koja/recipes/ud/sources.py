@@ -1,0 +1,76 @@
+"""Find a treebank's splits among a user's files, and read them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from koja.data.rejects import Rejects
+from koja.data.text_files import read_text
+from koja.errors import InputError
+from koja.recipes.ud.conllu import BrokenSentenceError, blocks, read_sentence
+from koja.recipes.ud.sentences import Sentence
+
+SAMPLE = Path(__file__).with_name("sample.conllu")
+_SPLIT_OF_WORD = {"train": "train", "training": "train", "dev": "dev", "development": "dev", "test": "test"}
+_SPLIT_OF_WORD |= dict.fromkeys(("val", "valid", "validation"), "dev")
+_WITHHELD = "its words are withheld"
+
+
+def conllu_files(path: Path, setting: str) -> list[Path]:
+    """The file itself, or those in a folder. Of a file and its gzip copy, the first."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"{setting}: there is no file or folder {path}.")
+    files: dict[str, Path] = {}
+    for file in sorted(path.iterdir()):
+        if (name := file.name.lower().removesuffix(".gz")).endswith((".conllu", ".conll")) and name[0] != ".":
+            files.setdefault(name, file)
+    if not files:
+        below = sorted({file.parent for file in path.glob("*/*.conllu*")})
+        hint = f" Choose one treebank, such as {setting}={below[0]}." if below else ""
+        raise InputError(f"{setting}: {path} holds no .conllu file.{hint}")
+    return list(files.values())
+
+
+def split_of(file: Path) -> str | None:
+    """By the last such word in its name, as in `cs_pdt-ud-train-a.conllu`."""
+    words = re.findall("[a-z]+", file.name.lower())
+    return next((_SPLIT_OF_WORD[word] for word in reversed(words) if word in _SPLIT_OF_WORD), None)
+
+
+def find_splits(path: Path) -> dict[str, list[Path]]:
+    """A lone file is the training split, and so are a folder's files that name no split, if none names that one."""
+    files = conllu_files(path, "data.path")
+    if path.is_file():
+        return {"train": files}
+    splits = {split: [file for file in files if split_of(file) == split] for split in ("train", "dev", "test")}
+    splits["train"] = splits["train"] or [file for file in files if split_of(file) is None]
+    return {split: found for split, found in splits.items() if found}
+
+
+def read_files(files: Sequence[Path], encoding: str | None) -> tuple[dict[str, Sentence], Rejects]:
+    """The usable sentences, each under its file's name and line."""
+    rejects = Rejects(", ".join(map(str, files)))
+    sentences = {place: sentence for file in files for place, sentence in _read_file(file, encoding, rejects)}
+    if rejects.counts.get(_WITHHELD, 0) > len(sentences):
+        raise InputError(
+            f"The words of {rejects.source} are withheld: its forms are only underscores. Some treebanks are "
+            "published so for reasons of licence, and their README says how to merge the text back in."
+        )
+    return sentences, rejects
+
+
+def _read_file(file: Path, encoding: str | None, rejects: Rejects) -> Iterator[tuple[str, Sentence]]:
+    for block in blocks(re.split("\r*\n|\r", read_text(file, encoding=encoding))):
+        rejects.total += 1
+        place = f"{file.name}, line {block.first_line}"
+        try:
+            sentence = read_sentence(block)
+        except BrokenSentenceError as error:
+            rejects.add(error.cause, f"{file.name}, line {error.line}", error.text)
+            continue
+        if len(sentence.words) > 1 and not any(word.form.strip("_") for word in sentence.words):
+            rejects.add(_WITHHELD, place, sentence.text)
+        else:
+            yield place, sentence

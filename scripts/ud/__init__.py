@@ -1,0 +1,1 @@
+"""Benchmarks of the UD recipe: python -m scripts.ud --help"""

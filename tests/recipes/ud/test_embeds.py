@@ -1,0 +1,173 @@
+"""The ud-embeds method, position by position."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from treebanks import AWKWARD, CAT, chain, conllu, read, sample
+
+from koja.data.rows import Padded
+from koja.recipes.ud.embeds import layout
+from koja.recipes.ud.embeds.data import EmbedsTreebank, example
+from koja.recipes.ud.embeds.decoding import Decoder
+from koja.recipes.ud.embeds.kernels import causal_attention
+from koja.recipes.ud.embeds.parser import EmbedsParser
+from koja.recipes.ud.embeds.tokens import Specials, Tokens, spaced_forms
+from koja.training.config import Request
+from koja.training.overrides import parse
+
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+BACKBONES = {
+    "lfm2": {**SIZES, "num_key_value_heads": 1, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8},
+    "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2},
+    "llama": SIZES,
+    "bert": SIZES,
+    "t5": {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2},
+}
+
+
+def data_for(model_type, **options):
+    return EmbedsTreebank(backbone={"model_type": model_type, **BACKBONES[model_type]}, batch_size=4, **options)
+
+
+def word_tokens(*vocabulary):
+    entries = ["BOS", "EOS", "<|endoftext|>", *vocabulary]
+    tokenizer = Tokenizer(models.WordLevel({entry: index for index, entry in enumerate(entries)}, "<|endoftext|>"))
+    return Tokens(tokenizer, Specials(0, 1, 2)), entries
+
+
+def test_the_worked_example():
+    (sentence,) = read(CAT)
+    tokens, entries = word_tokens("猫", "が", "寝", "な", "い", "寝ない")
+    labels = layout.inventory([sentence])
+    assert len(labels) == 27
+    assert labels == sorted(labels)
+    row = example(sentence, tokens, {label: index for index, label in enumerate(labels)})
+    vectors = ["+".join(entries[token] for token in row["tokens"][row["vector_of_token"] == v]) for v in row["vectors"]]
+    assert [f"{vector} {labels[label]}" for vector, label in zip(vectors, row["labels"], strict=True)] == [
+        *("BOS SYM.", "猫 NOUN", "が ADP.", "寝 B-VERB", "な I-VERB", "い I-VERB", "EOS SYM|_"),
+        *("猫 NOUN|_", "が ADP|r-case", "寝ない NOUN|l-nsubj", "EOS SYM|_"),
+        *("が ADP|_", "寝ない VERB|Polarity=Neg|_", "EOS SYM|_"),
+        *("寝ない VERB|Polarity=Neg|root", "EOS SYM|_"),
+    ]
+
+
+def test_a_form_gains_a_space_by_the_previous_word_line_alone():
+    first, second = read(AWKWARD)
+    assert spaced_forms(first) == ["Voy", " a", " el", " Río Grande", "."]
+    assert spaced_forms(second) == ["#", " _", " dame", " lo", " !"]
+
+
+def test_the_fine_tokenizer_drops_spaces_and_the_coarse_one_keeps_them():
+    tokens, entries = word_tokens("a", " a", "b", "-", " a-b")
+    (sentence,) = read(conllu("1 a X 0 root\n2 a X 1 dep\n3 a-b X 1 dep"))
+    assert [[entries[token] for token in ids] for ids in tokens.fine_ids(sentence)] == [["a"], ["a"], ["a", "-", "b"]]
+    assert [[entries[token] for token in ids] for ids in tokens.coarse_ids(sentence)] == [["a"], [" a"], [" a-b"]]
+
+
+def test_a_word_without_tokens_becomes_the_unknown_token():
+    tokens, _ = word_tokens("a")
+    tokens.coarse.pre_tokenizer = pre_tokenizers.Split(Regex("b"), "removed")
+    assert tokens.coarse_ids(read(conllu("1 b X 0 root"))[0]) == [[2]]
+
+
+@pytest.mark.parametrize(("words", "positions"), [(61, 2015), (120, 7502)])
+def test_2000_positions_is_no_cap(words, positions):
+    rows = layout.select_rows(layout.needed_rows(read(chain(words))[0].words), words)
+    assert layout.sequence_length(words, rows, words) == positions
+
+
+def test_from_62_words_spare_rows_are_added_while_they_fit():
+    assert layout.select_rows([True] + [False] * 60, 500) == list(range(61))
+    rows = layout.select_rows([True] + [False] * 61, 62)
+    # Rows 0 to 49 cost 1,925 positions beside the first part's 64; the next that fits in the remaining 11 is row 52.
+    assert rows == [*range(50), 52]
+    assert layout.sequence_length(62, rows, 62) == 2000
+
+
+def test_sentences_over_the_limit_are_reported(tmp_path):
+    (tmp_path / "a.conllu").write_text(CAT + chain(61))
+    (rejects,) = data_for("gpt2", path=str(tmp_path), held_out_share=0, max_length=4096).report().left_out
+    assert rejects.counts == {"over the backbone's 1024 positions": 1}
+
+
+@pytest.mark.parametrize("spare_rows", [True, False])
+def test_gold_labels_decode_to_gold_trees(spare_rows):
+    crossing = conllu("1 a X 3 dep\n2 b X 4 obj\n3 c X 0 root\n4 d X 1 nmod")
+    sentences = [*sample(), *read(AWKWARD + crossing + chain(70))]
+    labels = layout.inventory(sentences)
+    decoder, ids = Decoder(labels), {label: index for index, label in enumerate(labels)}
+    for gold in sentences:
+        counts = [len(word.form) for word in gold.words]
+        rows = layout.select_rows(layout.needed_rows(gold.words), sum(counts), spare_rows=spare_rows)
+        wanted = layout.labels_of(gold.words, counts, rows)
+        logits = 20 * np.eye(len(labels))[[ids[label] for label in wanted]]
+        assert decoder.best_path(logits[1 : 1 + sum(counts)], [None] * sum(counts)) == wanted[1 : 1 + sum(counts)]
+        bounds = pairwise(accumulate((layout.row_cost(row, len(counts)) for row in rows), initial=2 + sum(counts)))
+        by_row = {row: logits[start : end - 1] for row, (start, end) in zip(rows, bounds, strict=True)}
+        found = decoder.tree(gold.unannotated(), ["X"] * len(counts), by_row)
+        assert found.words == [word._replace(lemma="_") for word in gold.words]
+
+
+def test_viterbi_gives_only_paths_that_make_words():
+    labels = layout.inventory(read(CAT))
+
+    def path(wishes, continues):
+        return Decoder(labels).best_path(np.eye(len(labels))[[labels.index(wish) for wish in wishes]], continues)
+
+    assert path(["B-VERB", "NOUN", "I-VERB"], [None] * 3) == ["B-VERB", "I-VERB", "I-VERB"]
+    assert [tag[:2] for tag in path(["NOUN", "NOUN"], [None, True])] == ["B-", "I-"]  # bytes of one character
+    assert not any(tag[:2] in ("B-", "I-") for tag in path(["B-VERB", "I-VERB"], [None, False]))
+
+
+@pytest.mark.parametrize("model_type", BACKBONES)
+def test_on_any_backbone_padding_changes_nothing_and_a_stored_model_is_the_same(model_type, tmp_path):
+    data = data_for(model_type)
+    network = EmbedsParser(data.spec()).eval()
+    indices = np.array([0, 17, 30])
+    together = network(data.load(indices))
+    for row, index in zip(together, indices, strict=True):
+        alone = network(data.load(np.array([index])))[0]
+        torch.testing.assert_close(row[: len(alone)], alone, atol=1e-5, rtol=0)
+    network.save_files(tmp_path)
+    loaded = EmbedsParser(data.spec(), saved_files=tmp_path).eval()
+    loaded.load_state_dict(network.state_dict())
+    assert torch.equal(loaded(data.load(indices)), together)
+    assert str(loaded.parse("私は 本を읽는다.")) == str(network.parse("私は 本を읽는다."))
+
+
+def test_embeddings_are_summed_in_the_model_in_any_precision_and_get_no_gradient():
+    data = data_for("lfm2")
+    network = EmbedsParser(data.spec()).to(torch.bfloat16)
+    row = layout.whole_sequence([5], [[7, 8]], [0], data.tokens.specials)
+    table = network.backbone.get_input_embeddings().weight
+    assert torch.equal(network.embed(Padded.stack([row]))[0, 3], table[7] + table[8])
+    network(data.load(np.array([0, 1]))).sum().backward()
+    assert table.grad is None
+    assert network.head.weight.grad.any()
+
+
+def test_the_faster_kernels_compute_what_the_stock_ones_do():
+    data = data_for("gpt2")
+    inputs = torch.randn(2, 200, 16)
+    expected = data.backbone.model().eval()(inputs_embeds=inputs).last_hidden_state
+    torch.testing.assert_close(
+        EmbedsParser(data.spec()).eval().backbone(inputs_embeds=inputs).last_hidden_state, expected
+    )
+    query, key, value = torch.randn(3, 2, 2, 200, 8)
+    exact = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True).transpose(1, 2)
+    torch.testing.assert_close(causal_attention(None, query, key, value, None, dropout=1e-9)[0], exact)
+    one_hot = torch.eye(200).expand(2, 2, -1, -1)
+    weights = causal_attention(None, query, key, one_hot, None, dropout=0.25)[0]
+    assert weights.count_nonzero() / (4 * 200 * 201 / 2) == pytest.approx(0.75, abs=0.01)
+    assert weights.sum(-1).mean() == pytest.approx(1, abs=0.03)
+
+
+def test_the_reference_set_up():
+    config = Request([parse("experiment=ud_lfm2")]).compose()
+    wanted = {"backbone": "LiquidAI/LFM2-1.2B", "lr": 5e-5, "weight_decay": 0, "warmup": 0.1, "decay": "linear"}
+    assert wanted.items() <= config["model"].items()
+    assert (config["max_epochs"], config["data"]["batch_size"], config["checkpoint"]["keep"]) == (3, 1, 2)
+    assert (config["trainer"]["gradient_clip_val"], config["model"]["network"]["dropout"]) == (1, 0.1)
