@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,6 +49,27 @@ class Backbone(NamedTuple):
 
     def _options(self) -> dict[str, Any]:
         return {"trust_remote_code": False, "revision": None if Path(self.name).is_absolute() else self.revision}
+
+
+class BackboneChoice:
+    """What a config names, looked up when it is first needed, and held to that revision when a run resumes."""
+
+    def __init__(self, name: Any, setting: str) -> None:
+        self.name = name
+        self.setting = setting
+        self._pinned: list[str] | None = None
+
+    @cached_property
+    def found(self) -> Backbone:
+        if not isinstance(self.name, str):
+            raise InputError(f"{self.setting} must be a model's name or folder; got {self.name!r}.")
+        return find_backbone(self.name, self._pinned, setting=self.setting)
+
+    def pins(self) -> dict[str, Any]:
+        return {"backbone": list(self.found)} if isinstance(self.name, str) else {}
+
+    def repin(self, pins: dict[str, Any]) -> None:
+        self._pinned = pins.get("backbone")
 
 
 def find_backbone(name: str, pinned: Iterable[str] | None = None, *, setting: str = "model.backbone") -> Backbone:

@@ -22,6 +22,7 @@ from koja.errors import InputError
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet")
 _DELIMITERS = ",\t;|"
 _MAX_ROWS_ABOVE_HEADER = 50
+_QUOTED = re.compile('"(?:[^"]|"")*+"')
 
 
 @dataclass
@@ -78,15 +79,32 @@ def read_table(
     encoding: str | None = None,
     setting: str = "data.encoding",
     is_expected: Callable[[str], bool] | None = None,
+    optional: Sequence[str] = (),
+    has_header: bool = True,
+    plain_tabs: bool = False,
 ) -> Table:
-    """Read `columns`, whatever their case. The other arguments are `read_text`'s."""
+    """Read `columns`, whatever their case. `encoding`, `setting` and `is_expected` are `read_text`'s.
+
+    Args:
+        optional: Columns that follow the others in the result, and are null if the file lacks them.
+        has_header: Otherwise a delimited file has just `columns`, in that order.
+        plain_tabs: In a tab-separated file a row is a line, and a quote is text unless it encloses a whole cell.
+    """
     if _is_parquet(path):
         with _reading_parquet(path):
             names = pq.read_schema(path).names
-            wanted = [names[place] for place in require_columns(path, names, columns)]
-            return Table([column.combine_chunks() for column in pq.read_table(path, columns=wanted).columns])
+            places = _places(path, names, columns, optional)
+            table = pq.read_table(path, columns=[names[place] for place in places if place is not None])
+            nulls = pa.nulls(len(table))
+            return Table([nulls if place is None else table[names[place]].combine_chunks() for place in places])
     text = read_text(path, encoding=encoding, setting=setting, is_expected=is_expected)
-    return _read_json_lines(path, text, columns) if _is_json_lines(text) else _read_delimited(path, text, columns)
+    if _is_json_lines(text):
+        return _read_json_lines(path, text, columns, optional)
+    header = _find_header(text, columns) if has_header else _assume_header(text, columns)
+    if header is None:
+        raise InputError(f"{path} needs a header line with the columns {', '.join(columns)}. It {_opening(text)}.")
+    rows = _plain_rows(text, header) if plain_tabs and header.delimiter == "\t" else _delimited_rows(path, text, header)
+    return _read_delimited(rows, header, _places(path, header.cells, columns, optional))
 
 
 def find_columns(header: Sequence[str], columns: Sequence[str]) -> list[int] | None:
@@ -144,14 +162,20 @@ def _find_header(text: str, columns: Sequence[str]) -> _Header | None:
     return None
 
 
-def _read_delimited(path: Path, text: str, columns: Sequence[str]) -> Table:
-    header = _find_header(text, columns)
-    if header is None:
-        raise InputError(f"{path} needs a header line with the columns {', '.join(columns)}. It {_opening(text)}.")
-    places = require_columns(path, header.cells, columns)
-    cells: list[list[str | None]] = [[] for _ in columns]
+def _assume_header(text: str, columns: Sequence[str]) -> _Header:
+    first = re.sub('"[^"]*"', "", _lines(text.lstrip()).readline())
+    return _Header("\t" if "\t" in first else next(filter(_DELIMITERS.__contains__, first), ","), 0, list(columns))
+
+
+def _places(path: Path, header: Sequence[str], columns: Sequence[str], optional: Sequence[str]) -> list[int | None]:
+    spare = [next(iter(find_columns(header, [column]) or ()), None) for column in optional]
+    return [*require_columns(path, header, columns), *spare]
+
+
+def _read_delimited(rows: Iterable[tuple[int, list[str]]], header: _Header, places: list[int | None]) -> Table:
+    cells: list[list[str | None]] = [[] for _ in places]
     lines, broken = [], []
-    for line, row in _delimited_rows(path, text, header):
+    for line, row in rows:
         if not "".join(row).strip() or row == header.cells:  # a header comes again where files were joined
             continue
         if "".join(row[len(header.cells) :]).strip():
@@ -159,8 +183,14 @@ def _read_delimited(path: Path, text: str, columns: Sequence[str]) -> Table:
             continue
         lines.append(line)
         for column, place in zip(cells, places, strict=True):
-            column.append(row[place] if place < len(row) else None)
+            column.append(row[place] if place is not None and place < len(row) else None)
     return Table([pa.array(column, pa.string()) for column in cells], lines, broken)
+
+
+def _plain_rows(text: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(itertools.islice(_lines(text), header.line, None), header.line + 1):
+        cells = line.rstrip("\r\n").split("\t")
+        yield number, [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
 
 
 def _delimited_rows(path: Path, text: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
@@ -198,8 +228,8 @@ def _json_records(text: str) -> Iterator[tuple[int, str, dict[str, Any] | None]]
             yield number, line.strip(), record if isinstance(record, dict) else None
 
 
-def _read_json_lines(path: Path, text: str, columns: Sequence[str]) -> Table:
-    cells: list[list[str | None]] = [[] for _ in columns]
+def _read_json_lines(path: Path, text: str, columns: Sequence[str], optional: Sequence[str]) -> Table:
+    cells: list[list[str | None]] = [[] for _ in (*columns, *optional)]
     lines, broken = [], []
     keys: dict[str, None] = {}
     for number, line, record in _json_records(text):
@@ -209,7 +239,7 @@ def _read_json_lines(path: Path, text: str, columns: Sequence[str]) -> Table:
         lines.append(number)
         record = {_fold(key): value for key, value in record.items()}
         keys.update(dict.fromkeys(record))
-        for column, value in zip(cells, _values(record, columns), strict=True):
+        for column, value in zip(cells, _values(record, (*columns, *optional)), strict=True):
             column.append(value)
     require_columns(path, list(keys), columns)
     return Table([pa.array(column, pa.string()) for column in cells], lines, broken)

@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from koja.data.backbones import Backbone, find_backbone, make_backbone
+from koja.data.backbones import Backbone, BackboneChoice, make_backbone
 from koja.data.buckets import BucketedSchedule, interleave
 from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rejects import Rejects
 from koja.data.schedule import Indices, cut
+from koja.data.splits import split_of, with_named_splits
 from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_counts, check_number
 from koja.hints import expand
 from koja.keyed import derive
 from koja.recipes.ud.download import OFFICIAL, fetch_treebank
 from koja.recipes.ud.sentences import Sentence
-from koja.recipes.ud.sources import SAMPLE, conllu_files, find_splits, read_files, split_of
+from koja.recipes.ud.sources import SAMPLE, conllu_files, find_splits, read_files
 
 log = logging.getLogger(__name__)
 _VALIDATION_BATCH = 16
@@ -69,13 +70,12 @@ class Treebank(ScheduledDataModule):
         self.named_paths = {"train": train_path, "dev": dev_path, "test": test_path}
         self.download = None if treebank is None else (treebank, release, repository)
         self.encoding = encoding
-        self.backbone_choice = backbone
+        self.backbone_choice = BackboneChoice(backbone, "model.backbone")
         self.max_length = max_length
         self.mixing = mixing
         self.max_unusable_share = max_unusable_share
         self.held_out_share = held_out_share
         self.max_validation_sentences = max_validation_sentences
-        self._pinned: list[str] | None = None
 
     @cached_property
     def files(self) -> dict[str, list[Path]]:
@@ -88,12 +88,7 @@ class Treebank(ScheduledDataModule):
             found = find_splits(fetch_treebank(*self.download))
         else:
             found = {} if named else {"train": [SAMPLE]}
-        taken = [file.resolve() for files in named.values() for file in files]
-        found = {split: [file for file in files if file.resolve() not in taken] for split, files in found.items()}
-        splits = {split: files for split, files in (found | named).items() if files}
-        if len(set(taken)) < len(taken):
-            raise InputError("data.train_path, data.dev_path and data.test_path must not name the same file twice.")
-        return splits
+        return with_named_splits(found, named)
 
     @cached_property
     def splits(self) -> Splits:
@@ -136,11 +131,9 @@ class Treebank(ScheduledDataModule):
 
     @cached_property
     def backbone(self) -> Backbone:
-        if isinstance(self.backbone_choice, dict):
-            return make_backbone(self.backbone_choice, lambda: (own.text for own in self.training), self.fingerprint())
-        if not isinstance(self.backbone_choice, str):
-            raise InputError(f"model.backbone must be a model's name or folder; got {self.backbone_choice!r}.")
-        return find_backbone(self.backbone_choice, self._pinned)
+        if isinstance(settings := self.backbone_choice.name, dict):
+            return make_backbone(settings, lambda: (own.text for own in self.training), self.fingerprint())
+        return self.backbone_choice.found
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -186,10 +179,10 @@ class Treebank(ScheduledDataModule):
         return digest(*([*map(_content, split.values())] for split in (self.splits.train, self.splits.dev)))
 
     def pins(self) -> dict[str, Any]:
-        return {"backbone": list(self.backbone)} if isinstance(self.backbone_choice, str) else {}
+        return self.backbone_choice.pins()
 
     def repin(self, pins: dict[str, Any]) -> None:
-        self._pinned = pins.get("backbone")
+        self.backbone_choice.repin(pins)
 
     def report(self) -> DataReport:
         left_out = deepcopy(self.splits.rejects)

@@ -35,7 +35,7 @@ class ParserModule(ScheduledAdamW):
         self._pairs: list[tuple[Sentence, Sentence]] = []
 
     def setup(self, stage: str) -> None:
-        if self.trainer.datamodule.backbone_choice != self.backbone:  # type: ignore[attr-defined]
+        if self.trainer.datamodule.backbone_choice.name != self.backbone:  # type: ignore[attr-defined]
             raise InputError("Set model.backbone, which data.backbone then follows.")
 
     def validation_step(self, batch: Any) -> None:

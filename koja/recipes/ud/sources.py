@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from koja.data.rejects import Rejects
+from koja.data.splits import SPLITS, split_of
 from koja.data.text_files import read_text
 from koja.errors import InputError
 from koja.recipes.ud.conllu import BrokenSentenceError, blocks, read_sentence
 from koja.recipes.ud.sentences import Sentence
 
 SAMPLE = Path(__file__).with_name("sample.conllu")
-_SPLIT_OF_WORD = {"train": "train", "training": "train", "dev": "dev", "development": "dev", "test": "test"}
-_SPLIT_OF_WORD |= dict.fromkeys(("val", "valid", "validation"), "dev")
 _WITHHELD = "its words are withheld"
 
 
@@ -33,18 +32,12 @@ def conllu_files(path: Path, setting: str) -> list[Path]:
     return list(files.values())
 
 
-def split_of(file: Path) -> str | None:
-    """By the last such word in its name, as in `cs_pdt-ud-train-a.conllu`."""
-    words = re.findall("[a-z]+", file.name.lower())
-    return next((_SPLIT_OF_WORD[word] for word in reversed(words) if word in _SPLIT_OF_WORD), None)
-
-
 def find_splits(path: Path) -> dict[str, list[Path]]:
     """A lone file is the training split, and so are a folder's files that name no split, if none names that one."""
     files = conllu_files(path, "data.path")
     if path.is_file():
         return {"train": files}
-    splits = {split: [file for file in files if split_of(file) == split] for split in ("train", "dev", "test")}
+    splits = {split: [file for file in files if split_of(file) == split] for split in SPLITS}
     splits["train"] = splits["train"] or [file for file in files if split_of(file) is None]
     return {split: found for split, found in splits.items() if found}
 

@@ -1,0 +1,29 @@
+"""Which of a user's files are for training, for validation and for testing."""
+
+import re
+from pathlib import Path
+
+from koja.errors import InputError
+
+SPLITS = ("train", "dev", "test")
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("dev", "development", "val", "valid", "validation"), "dev"),
+    "test": "test",
+}
+Splits = dict[str, list[Path]]
+
+
+def split_of(file: Path) -> str | None:
+    """By the last such word in its name, as in `cs_pdt-ud-train-a.conllu` or `dev-clean`."""
+    words = re.findall("[a-z]+", file.name.lower())
+    return next((_SPLIT_OF_WORD[word] for word in reversed(words) if word in _SPLIT_OF_WORD), None)
+
+
+def with_named_splits(found: Splits, named: Splits) -> Splits:
+    """Splits that the user named win over those found under `data.path`, and a file serves only one."""
+    taken = [file.resolve() for files in named.values() for file in files]
+    if len(set(taken)) < len(taken):
+        raise InputError("data.train_path, data.dev_path and data.test_path must not name the same file twice.")
+    left = {split: [file for file in files if file.resolve() not in taken] for split, files in found.items()}
+    return {split: files for split, files in (left | named).items() if files}
