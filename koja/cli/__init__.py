@@ -20,6 +20,7 @@ VERBS = {
     "evaluate": ("koja.cli.evaluate", "Measure a run's model."),
     "translate": ("koja.recipes.names.translate_command", "Give Korean names a Japanese counterpart, and back."),
     "parse": ("koja.recipes.ud.parse_command", "Parse text into CoNLL-U."),
+    "transcribe": ("koja.recipes.speech.transcribe_command", "Write down what recordings say."),
     "import-names": ("koja.recipes.names.import_command", "Write name tables from files into a LanceDB."),
 }
 

@@ -1,0 +1,83 @@
+"""Speed perturbation (Ko and others, 2015) and SpecAugment (Park and others, 2019), drawn from the keyed generators."""
+
+import torch
+from torch import Tensor, nn
+
+from koja.errors import check_number
+from koja.layers import length_mask
+from koja.recipes.speech.features import FRAMES_PER_SECOND
+
+
+class Augment(nn.Module):
+    """Masks grow with a clip's length, so that one word is never masked whole.
+
+    Args:
+        speed: A micro-batch is played faster or slower by up to this share. Its clips share a speed, since speeds
+            of their own would bring back the padding that bucketing saved.
+        warp: Each clip's mel bands move up or down by up to this share, as its frequencies would at another speed.
+        colour: The deviation of a smooth random gain over the bands, as from another microphone.
+        band_mask_share: The widest of `band_masks` masks, as a share of the bands.
+        time_mask_frames: The widest of `time_masks_per_second` masks.
+    """
+
+    def __init__(
+        self,
+        *,
+        speed: float,
+        warp: float,
+        colour: float,
+        band_masks: int,
+        band_mask_share: float,
+        time_masks_per_second: float,
+        time_mask_frames: int,
+    ) -> None:
+        super().__init__()
+        for name, share in (("speed", speed), ("warp", warp), ("band_mask_share", band_mask_share)):
+            check_number(f"model.augment.{name}", share, at_least=0, at_most=0.5)
+        amounts = {"colour": colour, "band_masks": band_masks, "time_masks_per_second": time_masks_per_second}
+        for name, amount in (amounts | {"time_mask_frames": time_mask_frames}).items():
+            check_number(f"model.augment.{name}", amount, at_least=0, at_most=100)
+        self.speed, self.warp, self.colour = speed, warp, colour
+        self.band_masks, self.band_mask_share = band_masks, band_mask_share
+        self.time_masks_per_second, self.time_mask_frames = time_masks_per_second, time_mask_frames
+
+    def perturb(self, features: Tensor, frames: Tensor, least_frames: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+        """Never so fast that a clip has under `least_frames`, which its transcript needs."""
+        features = features[:, : int(frames.max())]
+        stretch = max(1 + self.speed * (2 * float(torch.rand(())) - 1), float((least_frames / frames).max()))
+        count, longest = len(features), round(stretch * features.shape[1])
+        if kind == "waveform":
+            wave = nn.functional.interpolate(features.flatten(1)[:, None], longest * features.shape[2], mode="linear")
+            features = wave.view(count, longest, -1)
+        else:
+            features = nn.functional.interpolate(features.mT, longest, mode="linear").mT
+        if kind == "log_mel":
+            features = self._revoice(features)
+        return features, (frames * stretch).round().long().clamp(max=longest)
+
+    def mask(self, states: Tensor, lengths: Tensor, frames_per_step: int = 1) -> Tensor:
+        """For normalised states, whose mean is the zero that a mask leaves."""
+        count, steps, width = states.shape
+        widths = torch.full_like(lengths, width)
+        bands = _spans(widths, widths * self.band_mask_share, torch.full_like(lengths, self.band_masks), width)
+        expected = lengths * frames_per_step / FRAMES_PER_SECOND * self.time_masks_per_second
+        masks = (expected + torch.rand(count, device=states.device)).long()
+        times = _spans(lengths, (lengths / 5).clamp(max=self.time_mask_frames / frames_per_step), masks, steps)
+        return states.masked_fill(times[:, :, None] | bands[:, None, :], 0)
+
+    def _revoice(self, features: Tensor) -> Tensor:
+        count, _, width = features.shape
+        bands = torch.arange(width, device=features.device)
+        sources = (bands * (1 + self.warp * (2 * torch.rand(count, 1, device=bands.device) - 1))).clamp(max=width - 1)
+        moves = (1 - (bands[:, None] - sources[:, None, :]).abs()).clamp(min=0)
+        ripples = torch.cos(torch.arange(4, device=bands.device)[:, None] * (bands + 0.5) * torch.pi / width)
+        return features @ moves + self.colour * torch.randn(count, 1, 4, device=bands.device) @ ripples
+
+
+def _spans(lengths: Tensor, widest: Tensor, counts: Tensor, size: int) -> Tensor:
+    """[clips, size]: true within `counts` random spans of each clip."""
+    most = int(counts.max())
+    widths, shares = torch.rand(2, len(lengths), most, device=lengths.device)
+    widths = widths * widest[:, None] * length_mask(counts, most)
+    offsets = torch.arange(size, device=lengths.device) - (shares * (lengths[:, None] - widths))[..., None]
+    return ((offsets >= 0) & (offsets < widths[..., None])).any(1)

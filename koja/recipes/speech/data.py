@@ -1,0 +1,272 @@
+"""The speech data module. `conf/data/speech.yaml` explains its options."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property
+from statistics import median_low
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from koja.data.backbones import BackboneChoice
+from koja.data.buckets import BucketedSchedule, interleave, like_lengths
+from koja.data.cache import digest
+from koja.data.module import DataReport, ScheduledDataModule
+from koja.data.rows import Padded
+from koja.data.schedule import Indices
+from koja.data.splits import Splits, with_named_splits
+from koja.data.text_files import check_encoding
+from koja.errors import InputError, check_counts, check_number
+from koja.hints import expand
+from koja.recipes.speech.alphabet import Alphabet, outputs_needed
+from koja.recipes.speech.audio import AudioError, open_audio
+from koja.recipes.speech.corpus import TOO_LONG, Corpus, Utterance, open_corpus
+from koja.recipes.speech.features import FRAMES_PER_SECOND, Features
+from koja.recipes.speech.language_model import count_ngrams
+from koja.recipes.speech.manifests import TableOptions
+from koja.recipes.speech.sample import sample_manifest
+from koja.recipes.speech.sources import Listing, find_splits, list_sources
+
+log = logging.getLogger(__name__)
+VALIDATION_FRAMES = 6000
+_PROBED_CLIPS = 256
+_FIRST_RECORDS = 5
+_WIDE_BAND, _NARROW_BAND = 16_000, 8000
+_SAMPLE_NOTICE = "No data.path: using the embedded sample, Japanese numbers from a small synthesiser."
+
+
+class SpeechBatch(TypedDict):
+    features: Tensor
+    """float32 [clips, frames, width], padded with zeros."""
+    frames: Tensor
+    labels: Tensor
+    """int32 [clips, labels], padded with zeros: a tf.Example's own ids, or else the alphabet's."""
+    label_counts: Tensor
+    texts: list[str]
+
+
+class Speech(ScheduledDataModule):
+    provides = "transcribed speech"
+
+    def __init__(
+        self,
+        *,
+        path: str | None = None,
+        train_path: str | None = None,
+        dev_path: str | None = None,
+        test_path: str | None = None,
+        encoding: str | None = None,
+        path_column: str | None = None,
+        text_column: str | None = None,
+        speaker_column: str | None = None,
+        keys: dict[str, str | None] | None = None,
+        normalise: bool = False,
+        features: str = "log_mel",
+        sample_rate: int | None = None,
+        mel_bands: int = 40,
+        frames_per_output: int = 3,
+        ngram_order: int = 0,
+        backbone: str | None = None,
+        max_seconds: float = 30,
+        wav_length: int | None = None,
+        words_length: int | None = None,
+        max_unusable_share: float = 0.1,
+        held_out_share: float = 0.05,
+        max_validation_clips: int = 500,
+        max_frames: int | None = None,
+        mixing: int = 4,
+        pool_batches: int | None = None,
+        **batching: Any,
+    ) -> None:
+        super().__init__(**batching)
+        check_encoding("data.encoding", encoding)
+        Features(features, _WIDE_BAND if sample_rate is None else sample_rate, mel_bands)
+        limits = {"wav_length": wav_length, "words_length": words_length, "max_frames": max_frames}
+        check_counts("data", **{name: value for name, value in limits.items() if value is not None})
+        check_counts("data", frames_per_output=frames_per_output, max_validation_clips=max_validation_clips)
+        check_number("data.ngram_order", ngram_order, whole=True, at_least=0, at_most=12)
+        check_number("data.max_seconds", max_seconds, above=0)
+        check_number("data.max_unusable_share", max_unusable_share, at_least=0, at_most=1)
+        check_number("data.held_out_share", held_out_share, at_least=0, below=1)
+        self.path, self.named_paths = path, {"train": train_path, "dev": dev_path, "test": test_path}
+        self.table_options = TableOptions(encoding, path_column, text_column, speaker_column)
+        self.keys, self.normalise, self.max_seconds = keys or {}, normalise, max_seconds
+        self.feature_kind, self.sample_rate, self.mel_bands = features, sample_rate, mel_bands
+        self.frames_per_output, self.ngram_order = frames_per_output, ngram_order
+        self.wav_length, self.words_length = wav_length, words_length
+        self.max_unusable_share, self.held_out_share = max_unusable_share, held_out_share
+        self.max_validation_clips = max_validation_clips
+        self.backbone = BackboneChoice(backbone, "data.backbone")
+        self.bucketing: dict[str, Any] = {"max_padded": max_frames, "mixing": mixing, "pool_batches": pool_batches}
+
+    @cached_property
+    def sources(self) -> Splits:
+        named = {
+            split: [
+                own
+                for found in find_splits(expand(path), self.table_options, f"data.{split}_path").values()
+                for own in found
+            ]
+            for split, path in self.named_paths.items()
+            if path
+        }
+        if self.path is not None:
+            return with_named_splits(find_splits(expand(self.path), self.table_options), named)
+        return with_named_splits({} if named else {"train": [sample_manifest()]}, named)
+
+    @cached_property
+    def _first_listing(self) -> Listing:
+        return list_sources(
+            next(self.sources[own] for own in ("train", "dev", "test") if own in self.sources), self.table_options
+        )
+
+    @cached_property
+    def features(self) -> Features:
+        """Telephone speech stays at 8 kHz, since the bands above its 4 kHz would hold only the resampler's noise."""
+        if self._first_listing.records:
+            if self.feature_kind == "waveform":
+                raise InputError("tf.Example records hold features, and this model needs the recordings themselves.")
+            return Features("mfcc", self.sample_rate or _WIDE_BAND, self.mel_bands)
+        rates = []
+        for clip in () if self.sample_rate else _spread_out(self._first_listing.clips, _PROBED_CLIPS):
+            with suppress(AudioError), open_audio(clip.audio) as file:
+                rates.append(file.samplerate)
+        usual = _NARROW_BAND if rates and median_low(rates) < _WIDE_BAND else _WIDE_BAND
+        return Features(self.feature_kind, self.sample_rate or usual, self.mel_bands)
+
+    def read(self, split: str, features: Features | None = None) -> Corpus:
+        listing, features = list_sources(self.sources[split], self.table_options), features or self.features
+        if listing.records and features.kind != "mfcc":
+            raise InputError(f"{listing.rejects.source} holds MFCC frames, and the model reads {features.kind}.")
+        corpus = open_corpus(listing, features, self.keys, max_seconds=self.max_seconds, normalise=self.normalise)
+        corpus.rejects.check(self.max_unusable_share, "data.max_unusable_share", chosen=(TOO_LONG,))
+        return corpus
+
+    @cached_property
+    def splits(self) -> tuple[Corpus, Corpus]:
+        """Training's and validation's. The test split is not even opened. Without a training split, dev stands in."""
+        if not (read := [self.read(split) for split in ("train", "dev") if split in self.sources]):
+            raise InputError("There is no training split, and a test split is never trained on. Give data.train_path.")
+        if self.path is None and not any(self.named_paths.values()):
+            log.info(_SAMPLE_NOTICE)
+        elif "train" not in self.sources:
+            log.warning("There is no training split, so the dev split takes its place.")
+        train, dev = read if len(read) == 2 else read[0].hold_out(self.held_out_share, self.max_validation_clips)
+        train = train.where(lambda own: self._fits(train, own, is_trained_on=True))
+        dev = dev.where(lambda own: self._fits(dev, own, is_trained_on=False))
+        train.rejects.check(self.max_unusable_share, "data.max_unusable_share", chosen=(TOO_LONG,))
+        chosen = set(sorted(dev.utterances, key=lambda own: own.content)[: self.max_validation_clips])
+        return train, dev.where(chosen.__contains__)
+
+    def _fits(self, corpus: Corpus, own: Utterance, *, is_trained_on: bool) -> bool:
+        labels = corpus.rows.lengths("labels")[own.row] if corpus.has_own_labels else len(own.text)
+        if own.frames > (self.wav_length or own.frames) or labels > (self.words_length or labels):
+            cause = "longer than data.wav_length or data.words_length"
+        elif is_trained_on and outputs_needed(own.text) > -(-own.frames // self.frames_per_output):
+            cause = f"a transcript too long for its frames, at {self.frames_per_output} frames to a CTC step"
+        else:
+            return True
+        corpus.rejects.add(cause, own.place, own.text)
+        return False
+
+    @cached_property
+    def alphabet(self) -> Alphabet:
+        return Alphabet("".join(sorted({letter for own in self.splits[0].utterances for letter in own.text})))
+
+    def spec(self) -> dict[str, Any]:
+        train = self.splits[0]
+        probed = np.concatenate(
+            [train.rows[own.row]["features"] for own in _spread_out(train.utterances, _PROBED_CLIPS)]
+        )
+        return {
+            "backbone": self.backbone.pins().get("backbone"),
+            "letters": self.alphabet.letters,
+            "features": asdict(self.features),
+            "from_records": train.has_own_labels,
+            "mean": probed.mean(0, np.float64).round(4).tolist(),
+            "deviation": (probed.std(0, np.float64) + 1e-3).round(4).tolist(),
+            "frames_per_output": self.frames_per_output,
+            "longest_frames": int(train.frames.max()),
+            "ngrams": count_ngrams((own.text for own in train.utterances), self.ngram_order),
+        }
+
+    def schedule(self, seed: int) -> BucketedSchedule:
+        return BucketedSchedule(self.splits[0].frames, self.batch_size, seed=seed, **self.bucketing)
+
+    def micro_batches(self, indices: Indices, step: int) -> list[Indices]:
+        """As many for a few long clips as for many short ones, so that every step keeps the same ranks busy."""
+        return interleave(indices, -(-self.batch_size // self.micro_batch_size))
+
+    def load(self, indices: Indices) -> SpeechBatch:
+        return self._batch(self.splits[0], indices)
+
+    def validation_batches(self) -> Sequence[Indices]:
+        return like_lengths(self.splits[1].frames, VALIDATION_FRAMES)
+
+    def load_validation(self, indices: Indices) -> SpeechBatch:
+        return self._batch(self.splits[1], indices)
+
+    def _batch(self, corpus: Corpus, indices: Indices) -> SpeechBatch:
+        chosen, rows = [corpus.utterances[index] for index in indices], []
+        for own in chosen:
+            row = corpus.rows[own.row]
+            labels = row["labels"] if corpus.has_own_labels else np.array(self.alphabet.encode(own.text), np.int32)
+            rows.append({"features": row["features"], "labels": labels})
+        padded = Padded.stack(rows)
+        return SpeechBatch(
+            features=_lengthened(padded["features"], self.wav_length),
+            frames=padded.lengths["features"],
+            labels=_lengthened(padded["labels"].int(), self.words_length),
+            label_counts=padded.lengths["labels"],
+            texts=[own.text for own in chosen],
+        )
+
+    def name_records(self, indices: Indices) -> list[str]:
+        return [f"({self.splits[0].utterances[index].place})" for index in indices]
+
+    def fingerprint(self) -> str:
+        has_training = "train" in self.sources or "dev" in self.sources
+        return digest([corpus.fingerprint() for corpus in self.splits] if has_training else None)
+
+    def pins(self) -> dict[str, Any]:
+        return self.backbone.pins()
+
+    def repin(self, pins: dict[str, Any]) -> None:
+        self.backbone.repin(pins)
+
+    def report(self) -> DataReport:
+        train, dev = self.splits
+        schedule, seconds = self.schedule(self.seed), train.frames / FRAMES_PER_SECOND
+        at_random = BucketedSchedule(train.frames, -(-len(seconds) // schedule.steps_per_epoch), seed=0, mixing=2**40)
+        shares = {"shortest": 0, "a tenth under": 0.1, "median": 0.5, "a tenth over": 0.9, "longest": 1}
+        padding = schedule.padding_share() if self.wav_length is None else 1 - train.frames.mean() / self.wav_length
+        facts = {
+            "training": train.counts(),
+            "validation, held out of training" if dev.rejects is train.rejects else "validation": dev.counts(),
+            "seconds a clip": {name: float(np.quantile(seconds, share)) for name, share in shares.items()},
+            "test split": ", ".join(source.name for source in self.sources.get("test", [])[:3]) or "none",
+            "features": "the records' own"
+            if train.has_own_labels
+            else f"{self.features.kind} at {self.features.sample_rate} Hz",
+            "characters": len(self.alphabet.letters),
+            "padding": f"{padding:.1%} of the frames; random batches would have {at_random.padding_share():.1%}",
+        }
+        first = [
+            f"{own.place}: {own.frames / FRAMES_PER_SECOND:g} s, {own.text!r}"
+            for own in train.utterances[:_FIRST_RECORDS]
+        ]
+        return DataReport(facts, [train.rejects] + [dev.rejects] * (dev.rejects is not train.rejects), first)
+
+
+def _spread_out(items: list[Any], count: int) -> list[Any]:
+    return items[:: -(-len(items) // count) or 1]
+
+
+def _lengthened(padded: Tensor, length: int | None) -> Tensor:
+    if length is None:
+        return padded
+    return torch.cat([padded, padded.new_zeros(len(padded), length - padded.shape[1], *padded.shape[2:])], 1)

@@ -1,0 +1,1 @@
+"""Benchmarks of the speech recipe: python -m scripts.speech --help"""
