@@ -17,6 +17,7 @@ from koja.hints import expand
 
 END_OF_TEXT = "<|endoftext|>"
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt")
+_COUNTS_POSITIONS_FROM_TWO = "roberta|^(camembert|mpnet|longformer|luke|ibert|data2vec-text|xmod)$"
 
 
 class Backbone(NamedTuple):
@@ -159,10 +160,11 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 
 def position_limit(config: Any) -> int | None:
+    config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if not limit or limit < 0:
         return None
-    return limit - 2 if "roberta" in config.model_type or config.model_type == "camembert" else limit  # counts from 2
+    return limit - 2 if re.search(_COUNTS_POSITIONS_FROM_TWO, config.model_type) else limit
 
 
 def _plain(tokenizer: Tokenizer) -> Tokenizer:

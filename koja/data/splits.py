@@ -9,15 +9,26 @@ SPLITS = ("train", "dev", "test")
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("dev", "development", "val", "valid", "validation"), "dev"),
-    "test": "test",
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 Splits = dict[str, list[Path]]
 
 
 def split_of(file: Path) -> str | None:
-    """By the last such word in its name, as in `cs_pdt-ud-train-a.conllu` or `dev-clean`."""
-    words = re.findall("[a-z]+", file.name.lower())
+    """By the last such word in its name, as in `cs_pdt-ud-train-a.conllu`, `dev-clean`, `myTest` or `trainset`."""
+    words = [re.sub("(set|data|split)$", "", word.lower()) for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", file.name)]
     return next((_SPLIT_OF_WORD[word] for word in reversed(words) if word in _SPLIT_OF_WORD), None)
+
+
+def named_split(found: Splits, split: str, path: Path) -> list[Path]:
+    """What `data.<split>_path` means by `path`. Of a folder that holds several splits, that is only its own."""
+    files = [file for own in found.values() for file in own]
+    if not path.is_dir() or files == [path]:
+        return files
+    unnamed = [file for file in files if split_of(Path(file.relative_to(path).parts[0])) is None]
+    if not (own := found.get(split) or unnamed):
+        raise InputError(f"data.{split}_path: {path} holds only other splits. Name the file that you mean.")
+    return own
 
 
 def with_named_splits(found: Splits, named: Splits) -> Splits:

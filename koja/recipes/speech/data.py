@@ -18,7 +18,7 @@ from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rows import Padded
 from koja.data.schedule import Indices
-from koja.data.splits import Splits, with_named_splits
+from koja.data.splits import Splits, named_split, with_named_splits
 from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_counts, check_number
 from koja.hints import expand
@@ -106,11 +106,7 @@ class Speech(ScheduledDataModule):
     @cached_property
     def sources(self) -> Splits:
         named = {
-            split: [
-                own
-                for found in find_splits(expand(path), self.table_options, f"data.{split}_path").values()
-                for own in found
-            ]
+            split: named_split(find_splits(expand(path), self.table_options, f"data.{split}_path"), split, expand(path))
             for split, path in self.named_paths.items()
             if path
         }

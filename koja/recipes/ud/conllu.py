@@ -86,12 +86,20 @@ def read_sentence(block: Block, *, annotated: bool = True) -> Sentence:
         raise BrokenSentenceError("a multiword token lacks some of its words", *range_place)
     if not places:
         raise BrokenSentenceError("no words", block.first_line, block.lines[0])
+    if not annotated and not tokens[-1].after:  # it says that the next sentence follows without a space
+        tokens[-1] = _with_note(tokens[-1], "SpaceAfter=No")
     if not ends_in_space:  # the usual space stands for the end of the line
         tokens[-1] = tokens[-1]._replace(after="")
     sentence = Sentence(tuple(tokens), tuple(line for line in block.lines if line.startswith("#")), before)
     if annotated:
         _check_tree(sentence.words, places)
     return sentence
+
+
+def _with_note(token: Token, note: str) -> Token:
+    if len(token.words) > 1:
+        return token._replace(misc=_join_misc(token.misc, [note]))
+    return token._replace(words=(token.words[0]._replace(misc=_join_misc(token.words[0].misc, [note])),))
 
 
 def _read_line(number: int, line: str) -> tuple[int | None, int | None, list[str]]:
@@ -145,11 +153,11 @@ def _check_tree(words: list[Word], places: list[tuple[int, str]]) -> None:
         raise BrokenSentenceError("more than one root", *roots[1])
 
 
-def write_sentence(sentence: Sentence, number: int) -> str:
-    """Ends with the blank line. `number` is the id of a sentence that has none."""
+def write_sentence(sentence: Sentence, number: int, *, among_named: bool = False) -> str:
+    """Ends with the blank line. `number` gives the id of a sentence that has none, unlike the ids of others."""
     lines = [comment for comment in sentence.comments if not _TEXT_COMMENT.match(comment)]
     if not any(map(_ID_COMMENT.match, lines)):
-        lines.append(f"# sent_id = {number}")
+        lines.append(f"# sent_id = {'unnamed-' * among_named}{number}")
     lines.append("# text = " + _LINE_BREAKS.sub(" ", sentence.original.strip()))
     place = 1
     for index, token in enumerate(sentence.tokens):

@@ -15,14 +15,14 @@ from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rejects import Rejects
 from koja.data.schedule import Indices, cut
-from koja.data.splits import split_of, with_named_splits
+from koja.data.splits import named_split, split_of, with_named_splits
 from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_counts, check_number
 from koja.hints import expand
 from koja.keyed import derive
 from koja.recipes.ud.download import OFFICIAL, fetch_treebank
 from koja.recipes.ud.sentences import Sentence
-from koja.recipes.ud.sources import SAMPLE, conllu_files, find_splits, read_files
+from koja.recipes.ud.sources import SAMPLE, find_splits, read_files
 
 log = logging.getLogger(__name__)
 _VALIDATION_BATCH = 16
@@ -80,7 +80,9 @@ class Treebank(ScheduledDataModule):
     @cached_property
     def files(self) -> dict[str, list[Path]]:
         named = {
-            split: conllu_files(expand(path), f"data.{split}_path") for split, path in self.named_paths.items() if path
+            split: named_split(find_splits(expand(path), f"data.{split}_path"), split, expand(path))
+            for split, path in self.named_paths.items()
+            if path
         }
         if self.path is not None:
             found = find_splits(expand(self.path))

@@ -38,7 +38,8 @@ def run(arguments: Namespace) -> int:
         else:
             documents = map(parser.parse, _batches(_text_lines(lines), lines))
         for number, sentence in enumerate((sentence for document in documents for sentence in document), 1):
-            sys.stdout.buffer.write(write_sentence(sentence, number).encode())  # UTF-8 in any locale
+            text = write_sentence(sentence, number, among_named=arguments.conllu)
+            sys.stdout.buffer.write(text.encode())  # UTF-8 in any locale
             sys.stdout.buffer.flush()
     if broken:
         raise InputError(f"{len(broken):,} broken sentence(s) of {lines.name} were left out of the output.")

@@ -28,7 +28,8 @@ class Document(list[Sentence]):
     """Parsed sentences. As a string, their CoNLL-U."""
 
     def __str__(self) -> str:
-        return "".join(write_sentence(sentence, number) for number, sentence in enumerate(self, 1))
+        named = any(sentence.comments for sentence in self)
+        return "".join(write_sentence(sentence, number, among_named=named) for number, sentence in enumerate(self, 1))
 
 
 class Parser(nn.Module, ABC):
@@ -37,7 +38,8 @@ class Parser(nn.Module, ABC):
         texts = [text] if isinstance(text, str) else list(text)
         if not all(isinstance(item, str) for item in texts):
             raise InputError("parse takes text. For sentences whose words are given, use parse_words.")
-        lines = [line for item in texts for line in re.split("[\r\n]", _normal(item)) if line.strip()]
+        lines = [line.lstrip("\ufeff") for item in texts for line in re.split("[\r\n]", _normal(item))]
+        lines = [line for line in lines if line.strip()]
         return Document(map(restore_spaces, self.answer([*map(simplify_spaces, lines)]), lines))
 
     def parse_words(self, sentences: Iterable[Sentence | Sequence[str]]) -> Document:

@@ -1,5 +1,6 @@
 """Find a treebank's splits among a user's files, and read them."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from koja.errors import InputError
 from koja.recipes.ud.conllu import BrokenSentenceError, blocks, read_sentence
 from koja.recipes.ud.sentences import Sentence
 
+log = logging.getLogger(__name__)
 SAMPLE = Path(__file__).with_name("sample.conllu")
 _WITHHELD = "its words are withheld"
 
@@ -32,13 +34,16 @@ def conllu_files(path: Path, setting: str) -> list[Path]:
     return list(files.values())
 
 
-def find_splits(path: Path) -> dict[str, list[Path]]:
+def find_splits(path: Path, setting: str = "data.path") -> dict[str, list[Path]]:
     """A lone file is the training split, and so are a folder's files that name no split, if none names that one."""
-    files = conllu_files(path, "data.path")
+    files = conllu_files(path, setting)
     if path.is_file():
         return {"train": files}
     splits = {split: [file for file in files if split_of(file) == split] for split in SPLITS}
-    splits["train"] = splits["train"] or [file for file in files if split_of(file) is None]
+    unnamed = [file for file in files if split_of(file) is None]
+    if unnamed and splits["train"]:
+        log.warning("Not used, since their names give no split: %s", ", ".join(file.name for file in unnamed))
+    splits["train"] = splits["train"] or unnamed
     return {split: found for split, found in splits.items() if found}
 
 

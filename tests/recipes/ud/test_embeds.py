@@ -5,9 +5,11 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pytest
 import torch
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from transformers import AutoConfig
 from treebanks import AWKWARD, CAT, chain, conllu, read, sample
 
+from koja.data.backbones import position_limit
 from koja.data.rows import Padded
 from koja.recipes.ud.embeds import layout
 from koja.recipes.ud.embeds.data import EmbedsTreebank, example
@@ -24,6 +26,14 @@ BACKBONES = {
     "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2},
     "llama": SIZES,
     "bert": SIZES,
+    "opt": {
+        "hidden_size": 16,
+        "word_embed_proj_dim": 8,
+        "ffn_dim": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    },
+    "mpnet": SIZES,
     "t5": {"d_model": 16, "d_ff": 16, "d_kv": 8, "num_layers": 1, "num_heads": 2},
 }
 
@@ -65,6 +75,28 @@ def test_the_fine_tokenizer_drops_spaces_and_the_coarse_one_keeps_them():
     (sentence,) = read(conllu("1 a X 0 root\n2 a X 1 dep\n3 a-b X 1 dep"))
     assert [[entries[token] for token in ids] for ids in tokens.fine_ids(sentence)] == [["a"], ["a"], ["a", "-", "b"]]
     assert [[entries[token] for token in ids] for ids in tokens.coarse_ids(sentence)] == [["a"], [" a"], [" a-b"]]
+
+
+@pytest.mark.parametrize(
+    ("part", "rule"),
+    [
+        ("pre_tokenizer", pre_tokenizers.Metaspace(prepend_scheme="first")),
+        ("pre_tokenizer", pre_tokenizers.Sequence([pre_tokenizers.ByteLevel(add_prefix_space=True)])),
+        ("normalizer", normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])),
+    ],
+)
+def test_words_one_by_one_give_the_fine_tokens_of_their_raw_text(part, rule):
+    coarse = Tokenizer(models.BPE({letter: index for index, letter in enumerate("▁Ġabc")}, []))
+    setattr(coarse, part, rule)
+    tokens, (sentence,) = Tokens(coarse, Specials(0, 0, 0)), read(conllu("1 a X 0 root +\n2 b X 1 dep\n3 c X 1 dep"))
+    assert tokens.fine_ids(sentence) == [[2], [3], [4]]
+    assert tokens.fine.encode(sentence.text).ids == [2, 3, 4]
+
+
+def test_position_limits_of_nested_configs_and_of_models_that_count_from_two():
+    nested = AutoConfig.for_model("gemma3", text_config={"max_position_embeddings": 77})
+    assert position_limit(nested) == 77
+    assert position_limit(AutoConfig.for_model("mpnet", max_position_embeddings=514)) == 512
 
 
 def test_a_word_without_tokens_becomes_the_unknown_token():

@@ -51,7 +51,7 @@ def test_labels_unseen_in_training_are_errors(ud_run, tmp_path):
 
 
 letters = st.sampled_from(" \t\u3000\xa0\u2028猫がはa#_|.\u0301\u200d\0") | st.characters(
-    codec="utf-8", exclude_characters="\r\n"
+    codec="utf-8", exclude_characters="\r\n\ufeff"
 )
 
 
@@ -89,6 +89,7 @@ def test_lines_are_parsed_alike_alone_and_together(parser):
         parser.parse("\r\n".join(lines)) == parser.parse(lines) == [own for line in lines for own in parser.parse(line)]
     )
     assert len(parser.parse(lines)) == 3
+    assert parser.parse("\ufeff猫") == parser.parse("猫")
     with pytest.raises(InputError, match="parse_words"):
         parser.parse([["猫", "が"]])
 
@@ -121,6 +122,20 @@ def test_text_files_as_people_save_them(trained, tmp_path):
     assert (refused.stdout, "line 3" in refused.stderr, "--encoding=cp932" in refused.stderr) == (clean, True, True)
     partly = parsed(("1\tbroken\n\n" + conllu("1 猫\n2 が")).encode(), "--conllu", code=2)
     assert ("line 1: not 10" in partly.stderr, len(read(partly.stdout))) == (True, 1)
+
+
+def test_given_sentences_keep_their_last_space_note_and_get_ids_of_their_own(trained, tmp_path):
+    unnamed = "1\t猫" + "\t_" * 7 + "\tSpaceAfter=No\n\n"
+    (tmp_path / "a.conllu").write_text(f"{unnamed}# sent_id = 1\n{unnamed}")
+    parsed = koja("parse", trained("ud_biaffine"), tmp_path / "a.conllu", "--conllu").stdout
+    assert not format_and_tree_errors(parsed)
+    assert parsed.count("\tSpaceAfter=No\n\n") == 2
+
+
+def test_other_data_is_scored_even_if_its_training_split_is_broken(trained, treebank, tmp_path):
+    folder = shutil.copytree(treebank, tmp_path / "other")
+    (folder / "xx-ud-train.conllu").write_text("1\tbroken\n")
+    assert json.loads(koja("evaluate", trained("ud_biaffine"), "--data", folder, "--json").stdout)["sentences"] == 10
 
 
 def test_wrong_pairs_are_refused(names_run, run):

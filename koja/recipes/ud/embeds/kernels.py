@@ -45,4 +45,4 @@ def causal_attention(
 def _kept(like: Tensor, dropout: float) -> Tensor:
     """Four decisions from each 64-bit draw."""
     draws = torch.empty(-(-like.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-    return torch.ge(draws[: like.numel()].view(like.shape), int((dropout - 0.5) * 2**16), out=torch.empty_like(like))
+    return torch.ge(draws[: like.numel()].view(like.shape), round((dropout - 0.5) * 2**16), out=torch.empty_like(like))

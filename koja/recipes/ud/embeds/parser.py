@@ -42,14 +42,16 @@ class EmbedsParser(Parser):
             model, coarse = source.model(), source.plain_tokenizer()
         else:
             model, coarse = load_skeleton(saved_files), load_tokenizer(saved_files)
-        model.config.use_cache = False
+        text_config = model.config.get_text_config()
+        model.config.use_cache = text_config.use_cache = False
         speed_up(model)
         self.config = model.config
         self.backbone = (model.get_encoder() if model.config.is_encoder_decoder else model).train()
         self.backbone.get_input_embeddings().requires_grad_(False)
         self.backbone.is_pretrained = True
         self.dropout = nn.Dropout(dropout)
-        self.head = nn.Linear(model.config.hidden_size, len(spec["labels"]))
+        width = getattr(text_config, "word_embed_proj_dim", text_config.hidden_size)  # OPT projects its output
+        self.head = nn.Linear(width, len(spec["labels"]))
         nn.init.normal_(self.head.weight, std=0.02)
         nn.init.zeros_(self.head.bias)
         self.tokens = Tokens(coarse, Specials(**spec["specials"]))

@@ -1,5 +1,6 @@
 """The two tokenizers. The coarse one is the backbone's; the fine one cuts wherever a word might end."""
 
+import json
 from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, pre_tokenizers
@@ -34,7 +35,9 @@ class Tokens:
     def __init__(self, coarse: Tokenizer, specials: Specials) -> None:
         self.coarse = coarse
         self.specials = specials
-        self.fine = Tokenizer.from_str(coarse.to_str())
+        settings = json.loads(coarse.to_str())
+        settings |= {part: _without_space_marks(settings[part]) for part in ("normalizer", "pre_tokenizer")}
+        self.fine = Tokenizer.from_str(json.dumps(settings))
         self.fine.encode_special_tokens = coarse.encode_special_tokens
         rules = [
             pre_tokenizers.Split(Regex("[ぁ-ん]"), "isolated"),
@@ -53,6 +56,17 @@ class Tokens:
     def _encode(self, tokenizer: Tokenizer, sentence: Sentence) -> list[list[int]]:
         unknown = [self.specials.unknown]
         return [tokenizer.encode(form, add_special_tokens=False).ids or unknown for form in spaced_forms(sentence)]
+
+
+def _without_space_marks(rule: Any) -> Any:
+    """Training encodes words one by one, so a mark before each input would show it boundaries that parsing lacks."""
+    if rule is None or rule["type"] == "Prepend" or (rule["type"] == "Replace" and rule["content"] == "▁"):
+        return None
+    if rule["type"] == "Sequence":
+        key = "normalizers" if "normalizers" in rule else "pretokenizers"
+        return rule | {key: list(filter(None, map(_without_space_marks, rule[key])))}
+    marks = {"prepend_scheme": "never", "add_prefix_space": False}
+    return rule | {key: value for key, value in marks.items() if key in rule}
 
 
 def spaced_forms(sentence: Sentence) -> list[str]:
