@@ -1,6 +1,6 @@
 # @package _global_
-max_ticks: 100000
-max_epochs: 80
+max_ticks: 75000
+max_epochs: 60
 
 trainer:
   gradient_clip_val: 1.0
@@ -21,6 +21,7 @@ model:
     band_mask_share: 0.2
     time_masks_per_second: 1.5
     time_mask_frames: 12
+    ramp: 0.5
   network:
     _target_: koja.recipes.speech.convolutional.ConvolutionalRecogniser
     channels: 32

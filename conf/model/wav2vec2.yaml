@@ -21,6 +21,7 @@ model:
     band_mask_share: 0.05
     time_masks_per_second: 0.5
     time_mask_frames: 12
+    ramp: 0.0
   network:
     _target_: koja.recipes.speech.wav2vec2.Wav2Vec2Recogniser
     frozen_layers: 6  # 0 trains the whole Transformer, which wants a GPU

@@ -18,6 +18,7 @@ class Augment(nn.Module):
         colour: The deviation of a smooth random gain over the bands, as from another microphone.
         band_mask_share: The widest of `band_masks` masks, as a share of the bands.
         time_mask_frames: The widest of `time_masks_per_second` masks.
+        ramp: The share of the budget over which it all grows from nothing. CTC finds its alignments sooner so.
     """
 
     def __init__(
@@ -30,8 +31,10 @@ class Augment(nn.Module):
         band_mask_share: float,
         time_masks_per_second: float,
         time_mask_frames: int,
+        ramp: float = 0,
     ) -> None:
         super().__init__()
+        check_number("model.augment.ramp", ramp, at_least=0, at_most=1)
         for name, share in (("speed", speed), ("warp", warp), ("band_mask_share", band_mask_share)):
             check_number(f"model.augment.{name}", share, at_least=0, at_most=0.5)
         amounts = {"colour": colour, "band_masks": band_masks, "time_masks_per_second": time_masks_per_second}
@@ -40,11 +43,16 @@ class Augment(nn.Module):
         self.speed, self.warp, self.colour = speed, warp, colour
         self.band_masks, self.band_mask_share = band_masks, band_mask_share
         self.time_masks_per_second, self.time_mask_frames = time_masks_per_second, time_mask_frames
+        self.ramp, self.strength = ramp, 1.0
+
+    def follow(self, progress: float) -> None:
+        self.strength = min(1.0, progress / self.ramp) if self.ramp else 1.0
 
     def perturb(self, features: Tensor, frames: Tensor, least_frames: Tensor, kind: str) -> tuple[Tensor, Tensor]:
         """Never so fast that a clip has under `least_frames`, which its transcript needs."""
         features = features[:, : int(frames.max())]
-        stretch = max(1 + self.speed * (2 * float(torch.rand(())) - 1), float((least_frames / frames).max()))
+        stretch = 1 + self.strength * self.speed * (2 * float(torch.rand(())) - 1)
+        stretch = max(stretch, float((least_frames / frames).max()))
         count, longest = len(features), round(stretch * features.shape[1])
         if kind == "waveform":
             wave = nn.functional.interpolate(features.flatten(1)[:, None], longest * features.shape[2], mode="linear")
@@ -59,19 +67,22 @@ class Augment(nn.Module):
         """For normalised states, whose mean is the zero that a mask leaves."""
         count, steps, width = states.shape
         widths = torch.full_like(lengths, width)
-        bands = _spans(widths, widths * self.band_mask_share, torch.full_like(lengths, self.band_masks), width)
+        widest = widths * self.band_mask_share * self.strength
+        bands = _spans(widths, widest, torch.full_like(lengths, self.band_masks), width)
         expected = lengths * frames_per_step / FRAMES_PER_SECOND * self.time_masks_per_second
         masks = (expected + torch.rand(count, device=states.device)).long()
-        times = _spans(lengths, (lengths / 5).clamp(max=self.time_mask_frames / frames_per_step), masks, steps)
+        longest = (lengths / 5).clamp(max=self.time_mask_frames / frames_per_step) * self.strength
+        times = _spans(lengths, longest, masks, steps)
         return states.masked_fill(times[:, :, None] | bands[:, None, :], 0)
 
     def _revoice(self, features: Tensor) -> Tensor:
         count, _, width = features.shape
         bands = torch.arange(width, device=features.device)
-        sources = (bands * (1 + self.warp * (2 * torch.rand(count, 1, device=bands.device) - 1))).clamp(max=width - 1)
+        warp, colour = self.strength * self.warp, self.strength * self.colour
+        sources = (bands * (1 + warp * (2 * torch.rand(count, 1, device=bands.device) - 1))).clamp(max=width - 1)
         moves = (1 - (bands[:, None] - sources[:, None, :]).abs()).clamp(min=0)
         ripples = torch.cos(torch.arange(4, device=bands.device)[:, None] * (bands + 0.5) * torch.pi / width)
-        return features @ moves + self.colour * torch.randn(count, 1, 4, device=bands.device) @ ripples
+        return features @ moves + colour * torch.randn(count, 1, 4, device=bands.device) @ ripples
 
 
 def _spans(lengths: Tensor, widest: Tensor, counts: Tensor, size: int) -> Tensor:

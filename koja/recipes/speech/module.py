@@ -9,7 +9,7 @@ from koja.data.buckets import like_lengths
 from koja.data.optimised import ScheduledAdamW
 from koja.data.row_cache import progress
 from koja.data.rows import Padded
-from koja.data.step import gather
+from koja.data.step import Step, gather
 from koja.errors import InputError
 from koja.hints import command
 from koja.recipes.speech.alphabet import BLANK, outputs_needed
@@ -33,6 +33,10 @@ class CtcModule(ScheduledAdamW):
         self.network = network
         self.augment = augment
         self._heard: list[Heard] = []
+
+    def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        self.augment.follow(batch.progress)
 
     def training_step(self, batch: SpeechBatch) -> dict[str, Any]:
         network, texts = self.network, batch["texts"]
