@@ -21,6 +21,7 @@ VERBS = {
     "translate": ("koja.recipes.names.translate_command", "Give Korean names a Japanese counterpart, and back."),
     "parse": ("koja.recipes.ud.parse_command", "Parse text into CoNLL-U."),
     "transcribe": ("koja.recipes.speech.transcribe_command", "Write down what recordings say."),
+    "sample": ("koja.recipes.images.sample_command", "Draw new pictures."),
     "import-names": ("koja.recipes.names.import_command", "Write name tables from files into a LanceDB."),
 }
 

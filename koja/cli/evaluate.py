@@ -15,6 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, its model/ folder, or last")
     parser.add_argument("overrides", nargs="*", metavar="data.KEY=VALUE", help="how to read other data")
     parser.add_argument("--data", type=Path, metavar="PATH", help="other data, or the run's own in a new place")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for pictures, if any (default: RUN/evaluation)")
     parser.add_argument("--json", action="store_true")
     add_config_dir(parser)
 
@@ -24,7 +25,8 @@ def run(arguments: Namespace) -> int:
     Request(config_dir=arguments.config_dir).make_recipe_importable()
     from koja.training.evaluation import evaluate
 
-    measures = evaluate(arguments.run, arguments.data, [parse(override) for override in arguments.overrides])
+    overrides = [parse(override) for override in arguments.overrides]
+    measures = evaluate(arguments.run, arguments.data, overrides, arguments.out)
     if arguments.json:
         print(json.dumps(_without_nan(measures), indent=2, ensure_ascii=False))
     else:

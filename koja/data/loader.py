@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -69,21 +69,33 @@ class ValidationSteps:
 class TrainingLoader(Iterable[Step]):
     """Steps from `start` on. It has no length, since Lightning would measure one against its restored counter."""
 
-    def __init__(self, steps: TrainingSteps, start: int, workers: int, pin_memory: bool = False) -> None:
+    def __init__(
+        self, steps: TrainingSteps, start: int, workers: int | Mapping[int, int], pin_memory: bool = False
+    ) -> None:
         self.steps = steps
         self.start = start
         self.workers = workers
         self.pin_memory = pin_memory
 
     def __iter__(self) -> Iterator[Step]:
+        table = self.workers if isinstance(self.workers, Mapping) else {0: self.workers}
+        counts = {self.start: table[max(step for step in table if step <= self.start)]}
+        for step, workers in sorted(table.items()):
+            if step > self.start and workers != counts[max(counts)]:
+                counts[step] = workers
+        spans = [*itertools.starmap(range, itertools.pairwise(counts)), itertools.count(max(counts))]
+        later = map(self._load, spans[1:], [*counts.values()][1:])  # each starts its workers when its turn comes
+        return itertools.chain(self._load(spans[0], counts[self.start]), itertools.chain.from_iterable(later))
+
+    def _load(self, numbers: Iterable[int], workers: int) -> Iterator[Step]:
         loader = DataLoader(
             self.steps,
             batch_size=None,
-            sampler=itertools.count(self.start),
+            sampler=numbers,
             collate_fn=_unchanged,
-            num_workers=self.workers,
+            num_workers=workers,
             worker_init_fn=_start_worker,
-            multiprocessing_context="fork" if self.workers and sys.platform == "linux" else None,
+            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
             pin_memory=self.pin_memory,
             generator=torch.Generator(),  # or starting it would draw from the global generator
         )

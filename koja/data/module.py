@@ -1,7 +1,7 @@
 """The base of every data module: a recipe gives a schedule and `load`; the base owns ranks, workers and position."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -76,6 +76,10 @@ class ScheduledDataModule(LightningDataModule, ABC):
         """Cut a step's global batch. The cut must not depend on the number of ranks."""
         return cut(indices, self.micro_batch_size)
 
+    def workers_from_step(self) -> Mapping[int, int]:
+        """The number of loader processes, under each step at which it is set."""
+        return {0: self.num_workers}
+
     def name_records(self, indices: Indices) -> list[str]:
         """How an error should refer to these training records."""
         return [str(index) for index in indices.tolist()]
@@ -97,7 +101,7 @@ class ScheduledDataModule(LightningDataModule, ABC):
     def train_dataloader(self) -> TrainingLoader:
         steps = TrainingSteps(self, self.schedule(self.seed), self.seed, self.budget_steps, *self._place())
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return TrainingLoader(steps, self.position, self.num_workers, pin_memory=on_gpu)
+        return TrainingLoader(steps, self.position, self.workers_from_step(), pin_memory=on_gpu)
 
     def val_dataloader(self) -> ValidationSteps:
         return ValidationSteps(self, self.validation_batches()[: self.validation_limit], self.seed, *self._place())

@@ -18,10 +18,11 @@ class Rejects:
     counts: dict[str, int] = field(default_factory=dict)
     examples: dict[str, list[str]] = field(default_factory=dict)
 
-    def add(self, cause: str, place: str, value: object) -> None:
+    def add(self, cause: str, place: str, value: object, *, whole: bool = False) -> None:
+        """`whole` is for a value that names the record, such as a path, and so must not be shortened."""
         self.counts[cause] = self.counts.get(cause, 0) + 1
         if len(named := self.examples.setdefault(cause, [])) < EXAMPLES_PER_CAUSE:
-            named.append(f"{place}: {shown(value)}")
+            named.append(f"{place}: {repr(value) if whole else shown(value)}")
 
     @property
     def count(self) -> int:

@@ -134,7 +134,7 @@ def in_parallel(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, and elsewhere a line now and then."""
     noted = time.monotonic()
 
@@ -143,7 +143,7 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
         bar.update(task, completed=done)
         if bar.disable and time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:
             noted = time.monotonic()
-            log.info("%s: %s of %s", label, f"{done:,}", f"{total:,}")
+            log.info("%s: %s", label, f"{done:,}" if total is None else f"{done:,} of {total:,}")
 
     bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty(), redirect_stdout=False)
     task = bar.add_task(label, total=total)

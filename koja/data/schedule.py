@@ -18,6 +18,8 @@ class Schedule(ABC):
 
     steps_per_epoch: int | None = None
     """None for a schedule without epochs; its budget must then be given in ticks."""
+    steps_in_all: int | None = None
+    """Of a schedule that has a natural end: the budget of a run that is given no other."""
 
     @abstractmethod
     def __getitem__(self, step: int) -> Indices: ...

@@ -1,6 +1,7 @@
 """`koja evaluate`: a stored model's metrics on its own held-out records, or on other data."""
 
 from collections.abc import Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,10 @@ from koja.training.stages import Stage, check_stages, open_stage
 from koja.training.trainer import make_trainer, quieten_lightning
 
 
-def evaluate(name: str, data_path: Path | None = None, overrides: Sequence[Override] = ()) -> dict[str, Any]:
-    """A module may define `evaluate(data, is_training_data)`; otherwise its validation loop is run."""
+def evaluate(
+    name: str, data_path: Path | None = None, overrides: Sequence[Override] = (), out: Path | None = None
+) -> dict[str, Any]:
+    """A module may define `evaluate(data, is_training_data[, folder])`; otherwise its validation loop is run."""
     quieten_lightning()
     run = find_run(name)
     summary, config = run.summary(), run.config()
@@ -38,12 +41,19 @@ def evaluate(name: str, data_path: Path | None = None, overrides: Sequence[Overr
     if data_path is not None:
         config["data"]["path"] = str(expand(data_path).absolute())
     stage = open_stage("main", config, summary["pins"] if data_path is None else {})
-    is_training_data = stage.data.fingerprint() == summary["fingerprints"]["main"]
+    try:
+        is_training_data = stage.data.fingerprint() == summary["fingerprints"]["main"]
+    except InputError:
+        if data_path is None:
+            raise
+        is_training_data = False  # a fault in the split that is scored is raised when it is read
     if data_path is None and not overrides and not is_training_data:
         raise InputError(f"The data has changed since {run.path} was trained. Name the data to use with --data.")
     module = stage.wrap(network, blueprint).eval()
-    own = getattr(module, "evaluate", None)
-    return _validate(module, stage) if own is None else own(stage.data, is_training_data)
+    if (own := getattr(module, "evaluate", None)) is None:
+        return _validate(module, stage)
+    folder = run.path / "evaluation" if out is None else expand(out).absolute()
+    return own(stage.data, is_training_data, **{"folder": folder} if "folder" in signature(own).parameters else {})
 
 
 class _Collect(Callback):

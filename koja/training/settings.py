@@ -87,8 +87,6 @@ def _check_stage(stage: Any, prefix: str) -> None:
     # 1e6 is a natural way to write a budget.
     if isinstance(stage.get("max_ticks"), float) and stage["max_ticks"].is_integer():
         stage["max_ticks"] = int(stage["max_ticks"])
-    if stage.get("max_ticks") is None and stage.get("max_epochs") is None:
-        raise InputError(f"The run has no budget. Set {prefix}max_ticks or {prefix}max_epochs.")
     if stage.get("max_ticks") is not None:
         check_number(f"{prefix}max_ticks", stage["max_ticks"], whole=True, at_least=1, at_most=10**15)
     if stage.get("max_epochs") is not None:

@@ -48,7 +48,11 @@ class Stage:
             if self.schedule.steps_per_epoch is None:
                 raise InputError(f"This data has no epochs. Give the budget as {self.key('max_ticks')}.")
             limits.append(math.ceil(self.config["max_epochs"] * self.schedule.steps_per_epoch))
-        return min(limits)
+        if limits:
+            return min(limits)
+        if self.schedule.steps_in_all is None:
+            raise InputError(f"The run has no budget. Set {self.key('max_ticks')} or {self.key('max_epochs')}.")
+        return self.schedule.steps_in_all
 
     def tick(self, step: int) -> int:
         """The run's clock before `step` of this stage."""

@@ -1,0 +1,22 @@
+# @package _global_
+defaults:
+  - override /model: progan
+
+recipe: images
+data:
+  _target_: koja.recipes.images.data.Images
+  path: null         # a folder of pictures or of class subfolders, or a zip or tar archive of one
+  encoding: null     # of an archive's names, if they are not Unicode
+  background: white  # what shows through transparency: a name, '#rrggbb' or [R,G,B]
+  max_pixels: 128000000    # a larger picture is left out without being decoded
+  max_unusable_share: 0.1  # stop if more of the pictures cannot be used
+  flip: true               # mirror half of them
+  validation_images: 512   # in each set of the sliced Wasserstein distance
+
+  max_resolution: 32  # stages double from 8 px up to this
+  fade_share: 0.5     # of a stage, over which its layers fade in
+  # Each of these is a table by resolution, or one number for all.
+  images_per_stage: {8: 20000, 16: 40000, 32: 100000, 64: 100000, 128: 100000, 256: 100000, 512: 100000, 1024: 100000}
+  batch_size: 16
+  micro_batch_size: null  # the whole batch, which is fastest on one device; lower it to use several
+  num_workers: 0

@@ -1,0 +1,4 @@
+# @package model.loss
+_target_: koja.recipes.images.losses.WassersteinLoss
+penalty_weight: 10.0
+drift: 0.001

@@ -1,0 +1,148 @@
+"""The images data module. `conf/data/images.yaml` explains its options."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from koja.data.module import DataReport, ScheduledDataModule
+from koja.data.schedule import Indices, cut
+from koja.data.text_files import check_encoding
+from koja.errors import InputError, check_number
+from koja.hints import expand
+from koja.keyed import numpy_generator
+from koja.recipes.images.decoding import HIGHEST_MAX_PIXELS, read_colour
+from koja.recipes.images.sample import sample_folder
+from koja.recipes.images.schedule import RESOLUTIONS, GrowthStage, ProgressiveSchedule, Table, by_resolution
+from koja.recipes.images.store import Decoding, Store, open_store
+
+log = logging.getLogger(__name__)
+_PIXELS_AT_ONCE = 64 * 32 * 32
+_FIRST_RECORDS = 5
+_SHOWN_CLASSES = 20
+
+
+class ImageBatch(TypedDict):
+    images: Tensor
+    """float32 [pictures, 3, resolution, resolution], from -1 to 1."""
+    classes: Tensor
+    stage_tick: int
+    """After this step."""
+    fade: float
+
+
+class Images(ScheduledDataModule):
+    provides = "pictures of growing size"
+
+    def __init__(
+        self,
+        *,
+        path: str | None = None,
+        encoding: str | None = None,
+        background: str | Sequence[int] = "white",
+        max_pixels: int = 128_000_000,
+        max_unusable_share: float = 0.1,
+        max_resolution: int = 32,
+        images_per_stage: Table,
+        fade_share: float = 0.5,
+        flip: bool = True,
+        batch_size: Table,
+        micro_batch_size: Table | None = None,
+        num_workers: Table = 0,
+        validation_images: int = 512,
+    ) -> None:
+        if max_resolution not in RESOLUTIONS:
+            raise InputError(f"data.max_resolution must be a power of two from 8 to 1024; got {max_resolution!r}.")
+        check_encoding("data.encoding", encoding)
+        check_number("data.max_pixels", max_pixels, whole=True, at_least=1, at_most=HIGHEST_MAX_PIXELS)
+        check_number("data.max_unusable_share", max_unusable_share, at_least=0, at_most=1)
+        check_number("data.fade_share", fade_share, at_least=0, at_most=1)
+        check_number("data.validation_images", validation_images, whole=True, at_least=0)
+        sizes = [size for size in RESOLUTIONS if size <= max_resolution]
+        batches = by_resolution("data.batch_size", batch_size, sizes)
+        budgets = by_resolution("data.images_per_stage", images_per_stage, sizes)
+        micro = batch_size if micro_batch_size is None else micro_batch_size
+        self.micro_batch_sizes = by_resolution("data.micro_batch_size", micro, sizes)
+        self.workers = by_resolution("data.num_workers", num_workers, sizes, at_least=0)
+        super().__init__(batch_size=batches[max_resolution], micro_batch_size=self.micro_batch_sizes[max_resolution])
+        self.stages = [GrowthStage(size, batches[size], budgets[size]) for size in sizes]
+        self.decoding = Decoding(sizes, read_colour(background), max_pixels, encoding)
+        self.path, self.max_unusable_share, self.max_resolution = path, max_unusable_share, max_resolution
+        self.fade_share, self.flip, self.validation_images = fade_share, flip, validation_images
+
+    @cached_property
+    def store(self) -> Store:
+        if self.path is None:
+            log.info("No data.path: using the embedded sample, generated pictures of three shapes.")
+        store = open_store(sample_folder() if self.path is None else expand(self.path).absolute(), self.decoding)
+        store.rejects.check(self.max_unusable_share, "data.max_unusable_share")
+        return store
+
+    def schedule(self, seed: int) -> ProgressiveSchedule:
+        return ProgressiveSchedule(len(self.store), self.stages, seed=seed, fade_share=self.fade_share)
+
+    @cached_property
+    def growth(self) -> ProgressiveSchedule:
+        """For what no seed changes: the resolution, stage tick and fade of a step."""
+        return self.schedule(0)
+
+    def micro_batches(self, indices: Indices, step: int) -> list[Indices]:
+        return cut(indices, self.micro_batch_sizes[self.growth.place(step).resolution])
+
+    def workers_from_step(self) -> Mapping[int, int]:
+        return dict(zip(self.growth.first_steps, self.workers.values(), strict=True))
+
+    def load(self, indices: Indices) -> ImageBatch:
+        place = self.growth.place(int(indices[0, 2]))
+        pixels = self.store.gather(indices[:, 0], place.resolution)
+        if self.flip:
+            flipped = indices[:, 1] == 1
+            pixels[flipped] = pixels[flipped, :, :, ::-1]
+        classes = torch.from_numpy(self.store.labels[indices[:, 0]])
+        return ImageBatch(images=_scaled(pixels), classes=classes, stage_tick=place.stage_tick, fade=place.fade)
+
+    def validation_batches(self) -> Sequence[Indices]:
+        return self.pairs(self.validation_images)
+
+    def pairs(self, count: int) -> list[Indices]:
+        """Two sets of up to `count` pictures that share none, as two columns. Nothing is held out of training."""
+        count = min(count, len(self.store) // 2)
+        chosen = numpy_generator("validation").permutation(len(self.store))[: 2 * count].reshape(count, 2)
+        return cut(chosen, max(1, _PIXELS_AT_ONCE // self.max_resolution**2))
+
+    def load_validation(self, indices: Indices) -> dict[str, Tensor]:
+        """At the final resolution from the start, so that a run's distances can be compared with one another."""
+        real, other = (self.pictures(column, self.max_resolution) for column in indices.T)
+        return {"real": real, "other": other, "classes": torch.from_numpy(self.store.labels[indices[:, 0]])}
+
+    def pictures(self, indices: Indices, resolution: int) -> Tensor:
+        return _scaled(self.store.gather(indices, resolution))
+
+    def spec(self) -> dict[str, Any]:
+        return {"max_resolution": self.max_resolution, "classes": self.store.classes}
+
+    def fingerprint(self) -> str:
+        return self.store.fingerprint
+
+    def name_records(self, indices: Indices) -> list[str]:
+        return [repr(self.store.names[index]) for index in indices[:, 0]]
+
+    def report(self) -> DataReport:
+        store = self.store
+        facts: dict[str, Any] = {"pictures": len(store), "other files, not read": store.other_files}
+        if len(store.classes) > 1:
+            counts = Counter(store.classes[label] for label in store.labels).most_common(_SHOWN_CLASSES)
+            facts[f"{len(store.classes)} classes"] = {repr(name): count for name, count in counts}
+        facts["stages"] = {
+            f"{stage.resolution} px": f"{stage.steps:,} steps of {stage.batch_size}" for stage in self.stages
+        }
+        return DataReport(facts, [store.rejects], [repr(name) for name in store.names[:_FIRST_RECORDS]])
+
+
+def _scaled(pixels: np.ndarray) -> Tensor:
+    return torch.from_numpy(pixels).float().div_(127.5).sub_(1)

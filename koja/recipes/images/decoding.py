@@ -1,0 +1,65 @@
+"""From a file's bytes to upright RGB squares.
+
+Pillow decodes, as in torchvision's own ImageFolder: torchvision's decoders are deprecated, and cannot tell a picture's
+size without decoding it.
+"""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageColor, ImageOps
+from torchvision.transforms.v2 import functional as transforms
+
+from koja.errors import InputError
+from koja.recipes.images.sources import UNREADABLE
+
+Colour = tuple[int, int, int]
+HIGHEST_MAX_PIXELS = 178_000_000
+"""Pillow refuses more."""
+TOO_MANY_PIXELS = "more pixels than data.max_pixels"
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")  # of the others, some start programs
+
+
+def read_colour(colour: str | Sequence[int]) -> Colour:
+    try:
+        red, green, blue = ImageColor.getcolor(colour, "RGB") if isinstance(colour, str) else colour  # type: ignore[misc]
+        if all(type(part) is int and 0 <= part <= 255 for part in (red, green, blue)):
+            return red, green, blue
+    except (ValueError, TypeError):
+        pass
+    raise InputError(f"data.background must be a colour's name, '#rrggbb' or [R,G,B] from 0 to 255; got {colour!r}.")
+
+
+def decode(content: bytes, sizes: Sequence[int], background: Colour, max_pixels: int) -> list[np.ndarray] | str:
+    """uint8 [3, size, size] for each of `sizes`, or the reason why not. Of an animation, the first frame."""
+    try:
+        with Image.open(io.BytesIO(content), formats=_FORMATS) as opened:
+            if opened.width * opened.height > max_pixels:
+                return TOO_MANY_PIXELS
+            ImageOps.exif_transpose(opened, in_place=True)
+            square = _as_rgb(transforms.center_crop(opened, [min(opened.size)] * 2), background)
+    except Image.DecompressionBombError:
+        return TOO_MANY_PIXELS
+    except MemoryError:  # says nothing of the file, and must not be cached as if it did
+        raise
+    except Exception:  # Pillow's plugins raise many kinds for a damaged file
+        return UNREADABLE
+    return [np.asarray(transforms.resize(square, [size, size])).transpose(2, 0, 1).copy() for size in sizes]
+
+
+def _as_rgb(picture: Image.Image, background: Colour) -> Image.Image:
+    if picture.mode[0] in "IF":  # `convert` would clip 16 bits to white, and floats to black
+        picture = _narrowed(picture)
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture.convert("RGBA")).convert("RGB")
+
+
+def _narrowed(picture: Image.Image) -> Image.Image:
+    values = np.nan_to_num(np.asarray(picture, np.float32))
+    white = 2**16 - 1 if picture.mode != "F" else 1 if values.max() <= 1 else 255
+    grey = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if "transparency" in picture.info:
+        grey.putalpha(Image.fromarray(values != picture.info["transparency"]))
+    return grey

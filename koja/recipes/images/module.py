@@ -1,0 +1,125 @@
+"""Trains a generator against a critic, and keeps the generator's moving average, which is the model."""
+
+import copy
+import logging
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor, nn
+
+from koja.data.step import Step, gather
+from koja.errors import check_number
+from koja.hints import command, short
+from koja.recipes.images import album, evaluation
+from koja.recipes.images.augment import augmentations
+from koja.recipes.images.critic import Critic
+from koja.recipes.images.data import ImageBatch, Images
+from koja.recipes.images.distance import Patches, mean_distance, patches_of
+from koja.recipes.images.generator import Generator
+from koja.recipes.images.layers import faded
+from koja.recipes.images.losses import Loss
+from koja.recipes.images.pictures import grid, viewing_size
+
+log = logging.getLogger(__name__)
+_GRID_PICTURES = 64
+
+
+class ProGan(LightningModule):
+    """`network` is the average. Nothing here depends on the budget, so a run trained on is the longer run."""
+
+    expects = "pictures of growing size"
+    main_metric = "val/SWD"
+
+    def __init__(
+        self,
+        network: Generator,
+        *,
+        loss: Loss,
+        lr: float,
+        beta1: float = 0.0,
+        beta2: float = 0.99,
+        average_decay: float = 0.999,
+        augment: str | Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        for name, share in (("beta1", beta1), ("beta2", beta2), ("average_decay", average_decay)):
+            check_number(f"model.{name}", share, at_least=0, below=1)
+        self.automatic_optimization = False
+        self.generator = copy.deepcopy(network)
+        self.network = network.requires_grad_(False)
+        self.critic = Critic(network.channels, len(network.classes))
+        self.loss, self.augmentations = loss, augmentations(augment)
+        self.lr, self.betas, self.average_decay = lr, (float(beta1), float(beta2)), average_decay
+        self._patches: list[list[Patches]] = []
+
+    def configure_optimizers(self) -> list[torch.optim.Optimizer]:
+        players = self.critic, self.generator
+        return [torch.optim.Adam(player.parameters(), self.lr, self.betas, fused=True) for player in players]
+
+    def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
+        place = self.trainer.datamodule.growth.place(batch.index)  # type: ignore[attr-defined]
+        for generator in (self.generator, self.network):
+            generator.resolution, generator.fade = place.resolution, place.fade
+        for name, value in place._asdict().items():
+            self.log(name, value, prog_bar=name == "resolution")
+        self.tick = batch.tick + batch.records
+
+    def training_step(self, step: Step) -> None:
+        turns = ("critic", partial(self.critic_loss, step=step.index)), ("generator", self.generator_loss)
+        for optimizer, (name, loss_of) in zip(self.optimizers(), turns, strict=True):  # type: ignore[arg-type]
+            player: nn.Module = getattr(self, name)
+            optimizer.zero_grad()
+            for batch in step.micro_batches():
+                self.log(f"{name}_loss", loss := loss_of(batch), prog_bar=True)  # type: ignore[operator]
+                self.manual_backward(loss, inputs=[*player.parameters()])
+            optimizer.step()
+        # The first steps would otherwise be outweighed by the random start for thousands more.
+        decay = min(self.average_decay, step.index / (step.index + 10))
+        with torch.no_grad():
+            torch._foreach_lerp_([*self.network.parameters()], [*self.generator.parameters()], 1 - decay)
+
+    def critic_loss(self, batch: ImageBatch, step: int) -> Tensor:
+        with torch.no_grad():
+            real, fake = self._augmented(faded(batch["images"], batch["fade"])), self._fake(batch)
+        return self.loss.critic(partial(self.critic, classes=batch["classes"], fade=batch["fade"]), real, fake, step)
+
+    def generator_loss(self, batch: ImageBatch) -> Tensor:
+        return self.loss.generator(self.critic(self._fake(batch), batch["classes"], batch["fade"]))
+
+    def _fake(self, batch: ImageBatch) -> Tensor:
+        latents = torch.randn(len(batch["classes"]), self.generator.latent_size, device=self.device)
+        return self._augmented(self.generator(latents, batch["classes"]).float())
+
+    def _augmented(self, images: Tensor) -> Tensor:
+        for change in self.augmentations:
+            images = change(images)
+        return images
+
+    def validation_step(self, batch: dict[str, Tensor], slot: int) -> None:
+        fake = evaluation.generated(self.network, batch["classes"], batch["real"].shape[-1], slot)
+        sets = {"real": batch["real"], "model": fake, "other": batch["other"]}
+        self._patches.append([patches_of(images, name, slot) for name, images in sets.items()])
+
+    def on_validation_epoch_end(self) -> None:
+        real, fake, other = zip(*gather(self._patches), strict=True)
+        self._patches = []
+        self.log("val/SWD", mean_distance(real, fake), prog_bar=True)
+        self.log("val/SWD_floor", mean_distance(real, other))
+        if self.trainer.is_global_zero and not self.trainer.sanity_checking:
+            sheet = grid(self.network.sample(_GRID_PICTURES), tile=viewing_size(max(self.network.channels)))
+            file = album.add_grid(Path(self.trainer.default_root_dir), sheet, self.tick, self.network.resolution)
+            log.info("  %s", short(file))
+
+    def evaluate(self, data: Images, is_training_data: bool, folder: Path) -> dict[str, Any]:
+        return evaluation.evaluate(self.network, data, folder)
+
+    def showcase(self, data: Images, run: str) -> str:
+        animation = Path(run, album.FOLDER, album.ANIMATION)
+        lines = [f"How it grew: {animation}"] * animation.exists()
+        return "\n".join(
+            [*lines, "For new pictures:", f"  {command('sample', run, '--count', 64, '--out', 'grid.png')}"]
+        )

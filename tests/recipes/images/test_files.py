@@ -1,0 +1,167 @@
+"""Folders and archives as people have them."""
+
+import io
+import os
+import pickle
+import struct
+import tarfile
+import unicodedata
+import zipfile
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from folders import encoded, images, noise, write
+from PIL import Image, ImageFile
+from torchvision import transforms
+
+from koja.errors import InputError
+from koja.recipes.images import sources, store
+
+FILES = {"고양이/b.png": encoded(noise(0)), "dog/deep/a.PNG": encoded(noise(1)), "고양이/a.png": encoded(noise(2))}
+
+
+def pixels(tmp_path, content, name="a.png", **options):
+    return images(write(tmp_path, {name: content}), **options).store.gather(np.array([0]), 8)[0].transpose(1, 2, 0)
+
+
+def zipped(path, files):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return path
+
+
+def tarred(path, files, mode="w:gz"):
+    with tarfile.open(path, mode) as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return path
+
+
+def palette():
+    picture = Image.new("P", (9, 9), 1)
+    picture.putpalette([0, 0, 0, 200, 100, 50])
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "colour"),
+    [
+        ("grey.png", encoded(Image.new("L", (9, 9), 77)), (77, 77, 77)),
+        ("bits.png", encoded(Image.new("1", (9, 9), 1)), (255, 255, 255)),
+        ("palette.gif", encoded(palette(), "GIF"), (200, 100, 50)),
+        ("clear palette.png", encoded(palette(), transparency=1), (0, 0, 255)),
+        ("half clear.png", encoded(Image.new("RGBA", (9, 9), (255, 0, 0, 128))), (128, 0, 127)),
+        ("clear grey.png", encoded(Image.new("LA", (9, 9), (10, 0))), (0, 0, 255)),
+        ("print.JPG", encoded(Image.new("CMYK", (9, 9), (0, 255, 255, 0)), "JPEG", quality=100), (255, 0, 0)),
+        ("16 bits.png", encoded(Image.new("I;16", (9, 9), 100 * 257)), (100, 100, 100)),
+        ("clear 16 bits.png", encoded(Image.new("I;16", (9, 9), 999), transparency=999), (0, 0, 255)),
+        ("floats.tif", encoded(Image.new("F", (9, 9), 0.2), "TIFF"), (51, 51, 51)),
+        ("a.WebP", encoded(Image.new("RGB", (9, 9), (1, 2, 3)), "WEBP", lossless=True), (1, 2, 3)),
+        ("really a png.jpg", encoded(Image.new("RGB", (1, 1), (1, 2, 3))), (1, 2, 3)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_kind_of_picture_gives_its_colour(tmp_path, name, content, colour):
+    assert np.abs(pixels(tmp_path, content, name, background="blue") - np.array(colour)).max() <= 1
+
+
+@pytest.mark.parametrize("size", [(32, 16), (16, 48)])
+def test_other_shapes_are_cropped_to_their_centre_and_resized_as_torchvision_does(tmp_path, size):
+    expected = transforms.Compose([transforms.CenterCrop(16), transforms.Resize(8)])(noise(0, size))
+    assert np.array_equal(pixels(tmp_path, noise(0, size)), np.asarray(expected))
+
+
+def test_a_photograph_is_turned_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright = noise(0, (8, 12))
+    on_its_side = encoded(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    assert np.array_equal(pixels(tmp_path, on_its_side), np.asarray(upright)[2:10])
+
+
+def test_folders_and_archives_in_any_order_give_the_same_data(tmp_path):
+    plain = images(write(tmp_path / "plain", FILES))
+    assert (plain.store.classes, plain.store.labels.tolist()) == (["dog", "고양이"], [0, 1, 1])
+    litter = ["Thumbs.db", "dog/._a.png", ".hidden/a.png", "__MACOSX/dog/a.png", "dog/@eaDir/a.png", "notes.txt"]
+    wrapped = {f"./set/{unicodedata.normalize('NFD', name)}": FILES[name] for name in reversed(FILES)}
+    messy = wrapped | {f"set/{name}": b"junk" for name in litter}
+    for path in (write(tmp_path / "messy", messy), zipped(tmp_path / "a.zip", messy), tarred(tmp_path / "a", messy)):
+        other = images(path)
+        assert (other.fingerprint(), other.store.rejects.count, other.store.other_files) == (plain.fingerprint(), 0, 1)
+        assert torch.equal(other.pictures(np.arange(3), 16), plain.pictures(np.arange(3), 16))
+
+
+def test_a_flat_folder_has_one_class_and_links_are_followed_once(tmp_path):
+    write(tmp_path, {"a.png": noise(0), "b.png": noise(1)})
+    (tmp_path / "loop").symlink_to(tmp_path)
+    (tmp_path / "c.png").symlink_to(tmp_path / "a.png")
+    assert (images(tmp_path).store.names, images(tmp_path).store.classes) == (["a.png", "b.png", "c.png"], [""])
+
+
+def test_names_in_an_older_encoding_are_refused_or_read_right(tmp_path):
+    files = {"xxxx/a.png": encoded(noise(0)), "dog/a.png": encoded(noise(1))}
+    path = zipped(tmp_path / "a.zip", files)
+    path.write_bytes(path.read_bytes().replace(b"xxxx/", "사과/".encode("cp949")))
+    with pytest.raises(InputError, match=r"data\.encoding"):
+        images(path).fingerprint()
+    assert images(path, encoding="cp949").store.classes == ["dog", "사과"]
+
+
+def test_unreadable_files_are_named_and_counted(tmp_path):
+    long_name = "folder " * 10 + "/text.jpg"
+    broken = {"cut.png": encoded(noise(1))[:500], "cut.jpg": encoded(noise(1), "JPEG")[:700], "empty.gif": b""}
+    write(tmp_path, {"good.png": noise(0), **broken, long_name: b"<html>"})
+    (tmp_path / "link.png").symlink_to("nowhere")
+    os.mkfifo(tmp_path / "pipe.png")
+    (rejects,) = images(tmp_path, max_unusable_share=1).report().left_out
+    assert (rejects.count, rejects.total) == (6, 7)
+    assert all(name in str(rejects) for name in [*broken, long_name, "link.png", "pipe.png"])
+    with pytest.raises(InputError, match="max_unusable_share"):
+        images(tmp_path).fingerprint()
+
+
+@pytest.mark.parametrize("side", [12_000, 60_000])
+def test_a_huge_picture_is_refused_before_it_is_decoded(tmp_path, monkeypatch, side):
+    small = encoded(noise(0))
+    header = b"IHDR" + struct.pack(">II", side, side) + small[24:29]
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
+    write(tmp_path, {"huge.png": small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]})
+    with pytest.raises(InputError, match=r"data\.max_pixels: 1\n.*huge\.png"):
+        images(tmp_path).fingerprint()
+
+
+def test_an_archived_file_over_the_limit_is_not_unpacked(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_FILE_BYTES", 10_000)
+    data = images(zipped(tmp_path / "a.zip", FILES | {"bomb.png": bytes(20_000)}), max_unusable_share=1)
+    assert data.store.rejects.counts == {sources.TOO_LARGE_FILE: 1}
+
+
+@pytest.mark.parametrize("kind", ["zip", "w", "w:gz", "w:xz"])
+@pytest.mark.parametrize("kept", [100, 2048, 2100, 3000])
+def test_a_cut_archive_is_refused(tmp_path, kind, kept):
+    path = zipped(tmp_path / "a", FILES) if kind == "zip" else tarred(tmp_path / "a", FILES, kind)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(InputError, match=str(path)):
+        images(path).fingerprint()
+
+
+def test_what_holds_no_pictures_is_refused(tmp_path):
+    write(tmp_path, {"texts/a.txt": b"a", "a.png": noise(0)})
+    for name, words in (("texts", "holds no picture"), ("a.png", "not a folder of pictures"), ("no", "there is no")):
+        with pytest.raises(InputError, match=words):
+            images(tmp_path / name).fingerprint()
+
+
+def test_pictures_are_decoded_once_and_again_when_one_changes(tmp_path, monkeypatch):
+    before = images(write(tmp_path, FILES)).fingerprint()
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "decode", lambda *_: pytest.fail("decoded again"))
+        data = images(tmp_path)
+        assert data.pictures(np.arange(3), 16).shape == (3, 3, 16, 16)
+        assert len(pickle.dumps(data.store)) < 500  # for spawned workers
+    assert images(write(tmp_path, {"dog/deep/a.PNG": noise(9)})).fingerprint() != before

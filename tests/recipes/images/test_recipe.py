@@ -1,0 +1,137 @@
+"""From a folder to new pictures, and through kills."""
+
+import json
+import shutil
+import signal
+
+import numpy as np
+import pytest
+import torch
+from folders import images, noise, write
+from PIL import Image
+from support import assert_same_run, koja, metrics, saved_ticks, summary
+
+import koja as library
+from koja.recipes.images import album, evaluation
+from koja.runs import checkpoints
+
+EVERY_STEP = "experiment=gan_tiny", "logger.every_ticks=1", "checkpoint.every_ticks=1", "checkpoint.keep=99"
+VARIANT = "gan_loss=wgan_gp", "model.network.conditional=true"
+KILLER = """
+import os, signal
+from pytorch_lightning import Callback
+
+class Kill(Callback):
+    def on_train_batch_end(self, trainer, module, outputs, step, index):
+        if str(step.tick) == os.environ.get("KILL_AFTER_TICK"):
+            os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.fixture(scope="module")
+def gan_run(tmp_path_factory):
+    run = tmp_path_factory.mktemp("gan") / "run"
+    koja("train", *EVERY_STEP, *VARIANT, f"run_dir={run}")
+    return run
+
+
+def album_of(run):
+    return {file.name: file.read_bytes() for file in (run / "samples").iterdir()}
+
+
+def test_the_clock_counts_every_image_once_and_the_stage_is_logged(gan_run):
+    rows = [(row["tick"], row["resolution"], row["stage_tick"], row["fade"]) for row in metrics(gan_run)]
+    assert rows[:2] == [(12, 8, 12, 0.2), (24, 8, 24, 0.4)]
+    assert rows[9:11] == [(120, 8, 120, 1), (126, 16, 6, 6 / 45)]
+    assert (rows[-1], len(rows), summary(gan_run)["max_ticks"]) == ((210, 16, 90, 1), 25, 210)
+    assert metrics(gan_run)[-1]["val/SWD"] > metrics(gan_run)[-1]["val/SWD_floor"] > 0
+    assert [(tick, resolution) for tick, resolution, _ in album.grids(gan_run)] == [(108, 8), (204, 16), (210, 16)]
+    with Image.open(gan_run / "samples" / "progress.gif") as animation:
+        assert animation.n_frames == 3
+
+
+def test_kills_in_mid_fade_and_on_a_stage_boundary_change_nothing(gan_run, run, tmp_path):
+    (tmp_path / "killer.py").write_text(KILLER)
+    command = "train", "--config-dir", tmp_path, *EVERY_STEP, *VARIANT, "+callbacks.kill._target_=killer.Kill"
+    command += (f"run_dir={run}", "data.num_workers={8:0,16:1}")
+    for tick in (24, 120, 138):
+        koja(*command, env={"KILL_AFTER_TICK": str(tick)}, code=-signal.SIGKILL)
+        assert saved_ticks(run)[-1] == tick
+    koja(*command)
+    assert_same_run(run, gan_run)
+    assert album_of(run) == album_of(gan_run)
+    ours, theirs = (checkpoints.read(next((own / "checkpoints").glob("*210.ckpt"))) for own in (run, gan_run))
+    for states in zip(ours["optimizer_states"], theirs["optimizer_states"], strict=True):
+        torch.testing.assert_close(*(own["state"] for own in states), atol=0, rtol=0)
+
+
+def test_a_run_that_stops_early_and_is_trained_on_is_the_longer_run(gan_run, run):
+    koja("train", *EVERY_STEP, *VARIANT, "max_ticks=36", f"run_dir={run}")
+    assert (library.load(run).resolution, library.load(run).fade) == (8, 0.6)
+    koja("train", f"resume={run}", "max_ticks=210")
+    assert torch.equal(library.load(run).sample(), library.load(gan_run).sample())
+
+
+def test_the_model_is_the_moving_average(gan_run):
+    before, after = (checkpoints.read(file)["state_dict"] for file in sorted(gan_run.glob("checkpoints/*"))[-2:])
+    expected = before["network.first.weight"].lerp(after["generator.first.weight"], 10 / 34)
+    torch.testing.assert_close(library.load(gan_run).first.weight, expected)
+    assert not torch.allclose(expected, after["generator.first.weight"])
+
+
+def test_sample_writes_a_grid_or_a_folder(gan_run, tmp_path):
+    model = shutil.copytree(gan_run / "model", tmp_path / "model")
+    flags = "--count", 6, "--seed", 5, "--class", "ring", "--interpolate", 3
+    koja("sample", model, *flags, "--out", tmp_path / "new" / "grid.PNG")
+    koja("sample", model, *flags, "--out", tmp_path / "each")
+    expected = library.load(model).sample(6, seed=5, class_name="ring", interpolate=3).permute(0, 2, 3, 1).numpy()
+    assert np.array_equal([np.asarray(Image.open(file)) for file in sorted((tmp_path / "each").iterdir())], expected)
+    sheet = np.asarray(Image.open(tmp_path / "new" / "grid.PNG"))
+    assert sheet.shape == (2 * 18 + 2, 3 * 18 + 2, 3)
+    assert np.array_equal(sheet[20:36, 20:36], expected[4])
+
+
+def test_sample_refuses_what_it_cannot_do(gan_run, names_run, tmp_path):
+    out = "--out", tmp_path / "a.png"
+    for arguments, words in (
+        ((gan_run, *out, "--count", 0), "--count must be"),
+        ((gan_run, *out, "--count", 10**9), "Give --out a folder"),
+        ((gan_run, "--out", __file__), "is a file"),
+        ((gan_run, *out, "--class", "rings"), "Did you mean ring?"),
+        ((names_run, *out), "needs a run of data=images"),
+    ):
+        assert words in koja("sample", *arguments, code=2).stderr
+    assert not [*tmp_path.iterdir()]
+
+
+def test_evaluate_gives_the_distance_beside_its_baselines(gan_run, tmp_path):
+    measures = json.loads(koja("evaluate", gan_run, "--json", "--out", tmp_path).stdout)
+    model, floor, blurred, untrained = (row["mean"] for row in measures["sliced Wasserstein distance"].values())
+    assert floor < min(model, blurred, untrained)
+    assert model != untrained
+    assert measures["samples beside their nearest real pictures"] == str(tmp_path / "nearest.png")
+    assert Image.open(tmp_path / "nearest.png").size == (8 * 66 + 2, 8 * 66 + 2)
+
+
+def test_a_generator_that_copies_one_picture_is_exposed(gan_run, tmp_path):
+    data = images(write(tmp_path / "data", {f"ring/{seed}.png": noise(seed, (16, 16)) for seed in range(9)}))
+    copier = library.load(gan_run)
+    copier.classes = [""]
+    copier.draw = lambda codes: data.pictures(np.full(len(codes), 4), 16).flip(-1)
+    _, _, to_data, to_each_other, _ = evaluation.evaluate(copier, data, tmp_path).values()
+    assert to_data["from a sample"] < 1 < 50 < to_data["from another real picture"]
+    assert to_each_other["among samples"] < 1 < 50 < to_each_other["among real pictures"]
+    sheet = np.asarray(Image.open(tmp_path / "nearest.png"))
+    assert np.array_equal(sheet[2:66, 2:66], sheet[2:66, 68:132])
+
+
+def test_it_learns_the_colour_of_each_class(run, tmp_path):
+    colours = {"red": (220, 30, 30), "blue": (30, 30, 220)}
+    files = {f"{name}/{own}.png": Image.new("RGB", (8, 8), colours[name]) for name in colours for own in range(8)}
+    settings = "data.max_resolution=8", "data.images_per_stage=1200", "data.batch_size=8", "data.micro_batch_size=8"
+    settings += "model.network.conditional=true", "model.augment=[]", "validation.every_ticks=9999", "model.lr=0.02"
+    koja("train", "experiment=gan_tiny", f"data.path={write(tmp_path / 'data', files)}", *settings, f"run_dir={run}")
+    for name, colour in colours.items():
+        assert library.load(run).sample(16, class_name=name).float().mean((0, 2, 3)).tolist() == pytest.approx(
+            colour, abs=50
+        )
