@@ -74,7 +74,7 @@ class ProGan(LightningModule):
             player: nn.Module = getattr(self, name)
             optimizer.zero_grad()
             for batch in step.micro_batches():
-                self.log(f"{name}_loss", loss := loss_of(batch), prog_bar=True)  # type: ignore[operator]
+                self.log(f"{name}_loss", loss := loss_of(batch), prog_bar=True)
                 self.manual_backward(loss, inputs=[*player.parameters()])
             optimizer.step()
         # The first steps would otherwise be outweighed by the random start for thousands more.

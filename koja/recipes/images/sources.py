@@ -121,7 +121,7 @@ def _entry(name: str, read: Callable[[], bytes | str]) -> Entry:
 
 def _read_file(file: Path) -> bytes | str:
     try:
-        return _read(partial(file.open, "rb"), file.stat().st_size) if file.is_file() else UNREADABLE
+        return _read(lambda: file.open("rb"), file.stat().st_size) if file.is_file() else UNREADABLE
     except OSError:
         return UNREADABLE
 

@@ -100,7 +100,7 @@ def _build(path: Path, decoding: Decoding, folder: Path) -> None:
 def _decode_all(entries: Iterable[Entry], decoding: Decoding) -> Iterator[tuple[str, list[np.ndarray] | str | None]]:
     def work(entry: Entry) -> tuple[str, list[np.ndarray] | str | None]:
         if not isinstance(content := entry.read and entry.read(), bytes):
-            return entry.name, content  # type: ignore[return-value]
+            return entry.name, content
         return entry.name, decode(content, decoding.resolutions, decoding.background, decoding.max_pixels)
 
     return in_parallel(work, entries)

@@ -1,0 +1,1 @@
+"""Benchmarks of the images recipe: python -m scripts.images --help"""
