@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from koja.data.module import DataReport, ScheduledDataModule
     from koja.data.schedule import EpochSchedule, Schedule, ShuffledSchedule
     from koja.data.step import Step, gather
+    from koja.data.texts.dataset import TextDataset
     from koja.errors import InputError
     from koja.runs.model import load
 
@@ -21,6 +22,7 @@ __all__ = [
     "ScheduledDataModule",
     "ShuffledSchedule",
     "Step",
+    "TextDataset",
     "gather",
     "load",
 ]
@@ -34,6 +36,7 @@ _HOMES = {
     "ScheduledDataModule": "koja.data.module",
     "ShuffledSchedule": "koja.data.schedule",
     "Step": "koja.data.step",
+    "TextDataset": "koja.data.texts.dataset",
     "gather": "koja.data.step",
     "load": "koja.runs.model",
 }

@@ -29,3 +29,8 @@ def command(*arguments: object) -> str:
 def expand(path: str | os.PathLike[str]) -> Path:
     """Unlike `Path.expanduser`, leaves a name such as `~$people.csv` as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that a user's text cannot steer a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -22,6 +22,8 @@ VERBS = {
     "parse": ("koja.recipes.ud.parse_command", "Parse text into CoNLL-U."),
     "transcribe": ("koja.recipes.speech.transcribe_command", "Write down what recordings say."),
     "sample": ("koja.recipes.images.sample_command", "Draw new pictures."),
+    "features": ("koja.recipes.text.features_command", "List a sparse autoencoder's features, with examples."),
+    "steer": ("koja.recipes.text.steer_command", "Continue a prompt with one feature turned up."),
     "import-names": ("koja.recipes.names.import_command", "Write name tables from files into a LanceDB."),
 }
 

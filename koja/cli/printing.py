@@ -1,6 +1,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from koja.hints import printable
+
 
 def print_facts(facts: Mapping[str, Any], indent: str = "") -> None:
     """Labels and values in two columns; a mapping becomes an indented section."""
@@ -18,4 +20,4 @@ def printed(value: Any) -> str:
         return f"{value:.4g}"
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
+    return printable(str(value))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import nn
 
 from koja.data.cache import cached_folder, digest, file_digest
 from koja.errors import InputError, KojaError
@@ -28,7 +30,9 @@ class Backbone(NamedTuple):
 
     def config(self) -> Any:
         with _transformers(self.name) as transformers:
-            return transformers.AutoConfig.from_pretrained(self.name, **self._options())
+            found = transformers.AutoConfig.from_pretrained(self.name, **self._options())
+            found._attn_implementation = found._experts_implementation = None  # either could name code to download
+            return found
 
     def model(self, config: Any = None, kind: str = "AutoModel") -> Any:
         """In float32. `config` may ask for fewer layers than there are."""
@@ -48,8 +52,18 @@ class Backbone(NamedTuple):
             raise InputError(f"{self.name} has no tokenizer.json, which gives the offsets of its tokens.")
         return _plain(Tokenizer.from_str(backend.to_str()))
 
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    def copy_to(self, folder: Path) -> None:
+        """Of a local one."""
+        folder.mkdir()
+        for file in _model_files(Path(self.name)):
+            shutil.copyfile(file, folder / file.name)
+
     def _options(self) -> dict[str, Any]:
-        return {"trust_remote_code": False, "revision": None if Path(self.name).is_absolute() else self.revision}
+        return {"trust_remote_code": False, "revision": None if self.is_local else self.revision}
 
 
 class BackboneChoice:
@@ -77,13 +91,12 @@ def find_backbone(name: str, pinned: Iterable[str] | None = None, *, setting: st
     """`name` is a folder, or NAME or NAME@REVISION on the Hub. `pinned` is what an earlier start found."""
     earlier = None if pinned is None else Backbone(*pinned)
     folder = expand(name)
-    if earlier is not None and Path(earlier.name).is_absolute() and not folder.is_dir():
+    if earlier is not None and earlier.is_local and not folder.is_dir():
         folder = Path(earlier.name)  # typed relative to another working folder
     if folder.is_dir() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", name):
         if not (folder / "config.json").is_file():
             raise InputError(f"{setting}: {folder} is not a folder with a config.json.")
-        files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES and path.is_file())
-        found = Backbone(str(folder.absolute()), digest([file_digest(path) for path in files]))
+        found = Backbone(str(folder.absolute()), digest([file_digest(path) for path in _model_files(folder)]))
         if earlier is not None and earlier.revision != found.revision:
             raise InputError(f"The files in {folder} have changed since this run began. Restore them, or start anew.")
         return found
@@ -159,12 +172,26 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         raise InputError(f"Cannot load {folder / 'tokenizer.json'}: {error}.") from error
 
 
+def fuse_gelu(model: nn.Module) -> None:
+    """GPT-2 spends eight kernels on what one does."""
+    from transformers.activations import NewGELUActivation
+
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(parent, name, nn.GELU("tanh"))
+
+
 def position_limit(config: Any) -> int | None:
     config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None)
     if not limit or limit < 0:
         return None
     return limit - 2 if re.search(_COUNTS_POSITIONS_FROM_TWO, config.model_type) else limit
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES and path.is_file())
 
 
 def _plain(tokenizer: Tokenizer) -> Tokenizer:

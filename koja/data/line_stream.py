@@ -23,10 +23,18 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 class LineStream:
     """`name` is a path, or `-`. `encoding` is for input without a byte-order mark; by default UTF-8."""
 
-    def __init__(self, name: str, encoding: str | None = None, *, setting: str = "--encoding") -> None:
+    def __init__(
+        self,
+        name: str,
+        encoding: str | None = None,
+        *,
+        setting: str = "--encoding",
+        max_characters: int = MAX_LINE_CHARACTERS,
+    ) -> None:
         self.name = "standard input" if name == "-" else name
         self._encoding = encoding
         self._setting = setting
+        self._max_characters = max_characters
         self._ready: deque[str] = deque()
         try:
             self._file: Any = io.BufferedReader(io.FileIO(0 if name == "-" else expand(name), closefd=name != "-"))
@@ -48,15 +56,32 @@ class LineStream:
         if self._file.isatty():
             print("Reading standard input; end it with Ctrl-D.", file=sys.stderr)
         number, rest = 0, ""
-        for text in self._decoded():
-            *lines, rest = (rest + text).split("\n")
-            self._ready.extend(lines)
+        for text in self.blocks():
+            first, *others = text.split("\n")
+            rest += first
+            if len(rest) > self._max_characters:
+                limit = f"{self._max_characters:,} characters"
+                raise InputError(f"{self.name}, line {number + 1}: a line may have at most {limit}.")
+            if others:
+                self._ready.extend([rest, *others[:-1]])
+                number, rest = number + len(others), others[-1]
             while self._ready:
-                number += 1
-                yield self._checked(self._ready.popleft(), number)
-            self._checked(rest, number + 1)
+                yield self._ready.popleft()
         if rest:
             yield rest
+
+    def blocks(self) -> Iterator[str]:
+        """The text in pieces of any length, up to the first line that cannot be decoded."""
+        number = 1
+        for text in self._decoded():
+            good = text[: fault.start()] if (fault := _UNDECODED.search(text)) else text
+            yield good
+            number += good.count("\n")
+            if fault:
+                raise InputError(
+                    f"{self.name}, line {number}: this is not {self._encoding} text. Save it as UTF-8, or name its "
+                    f"encoding: {self._setting}=cp949 for Korean Windows, {self._setting}=cp932 for Shift-JIS."
+                )
 
     def _decoded(self) -> Iterator[str]:
         try:
@@ -72,13 +97,3 @@ class LineStream:
             yield decoder.decode(b"", final=True)
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             raise InputError(f"Cannot read {self.name}: {getattr(error, 'strerror', None) or error}.") from error
-
-    def _checked(self, line: str, number: int) -> str:
-        if len(line) > MAX_LINE_CHARACTERS:
-            raise InputError(f"{self.name}, line {number}: a line may have at most {MAX_LINE_CHARACTERS:,} characters.")
-        if _UNDECODED.search(line):
-            raise InputError(
-                f"{self.name}, line {number}: this is not {self._encoding} text. Save it as UTF-8, or name its "
-                f"encoding: {self._setting}=cp949 for Korean Windows, {self._setting}=cp932 for Shift-JIS."
-            )
-        return line

@@ -53,6 +53,12 @@ class CachedRows:
     def __reduce__(self) -> tuple[Any, ...]:
         return CachedRows, (self.folder,)
 
+    def joined(self) -> np.ndarray:
+        """All rows end to end. There must be one column, whose entries fill whole 8-byte words."""
+        ((kind, shape),) = self._columns.values()
+        assert np.dtype(kind).itemsize * math.prod(shape) % _ALIGNMENT == 0
+        return np.frombuffer(self._bytes, kind, self._index[:, 1].sum() * math.prod(shape)).reshape(-1, *shape)
+
     def lengths(self, name: str) -> np.ndarray:
         return self._index[:, 1 + list(self._columns).index(name)]
 
@@ -81,6 +87,11 @@ def cached_rows(
             with one_thread(), progress(label, len(records)) as advance_to:
                 _append(folder, state, made, advance_to)
     return CachedRows(folder)
+
+
+def rows_cached(kind: str, key: Any, records_at_once: int) -> int:
+    """How many of its rows `cached_rows` has made already."""
+    return _read_state(cache_root() / kind / digest(key, records_at_once))["rows"]
 
 
 def _read_state(folder: Path) -> dict[str, Any]:

@@ -20,8 +20,8 @@ from koja.data.text_files import read_openings, read_text
 from koja.errors import InputError
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet")
-_DELIMITERS = ",\t;|"
-_MAX_ROWS_ABOVE_HEADER = 50
+DELIMITERS = ",\t;|"
+MAX_ROWS_ABOVE_HEADER = 50
 _QUOTED = re.compile('"(?:[^"]|"")*+"')
 
 
@@ -38,7 +38,7 @@ class Table:
         return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     delimiter: str
     line: int
     cells: list[str]
@@ -52,14 +52,14 @@ def is_table(path: Path) -> bool:
 def has_columns(path: Path, columns: Sequence[str], encoding: str | None = None) -> bool:
     """Whether the file's header has all of `columns`. Only its start is read."""
     if _is_parquet(path):
-        with _reading_parquet(path):
+        with reading_parquet(path):
             return find_columns(pq.read_schema(path).names, columns) is not None
     for text in read_openings(path, encoding):
         if _is_json_lines(text):
             records = (record for _, _, record in _json_records(text) if record is not None)
             if any(find_columns(list(record), columns) is not None for record in records):
                 return True
-        elif _find_header(text, columns) is not None:
+        elif find_header(text, columns) is not None:
             return True
     return False
 
@@ -67,7 +67,7 @@ def has_columns(path: Path, columns: Sequence[str], encoding: str | None = None)
 def describe_header(path: Path) -> str:
     """What a file has in place of the columns that were looked for."""
     if _is_parquet(path):
-        with _reading_parquet(path):
+        with reading_parquet(path):
             return f"has the columns {shown(pq.read_schema(path).names)}"
     return _opening(read_openings(path)[0])
 
@@ -91,7 +91,7 @@ def read_table(
         plain_tabs: In a tab-separated file a row is a line, and a quote is text unless it encloses a whole cell.
     """
     if _is_parquet(path):
-        with _reading_parquet(path):
+        with reading_parquet(path):
             names = pq.read_schema(path).names
             places = _places(path, names, columns, optional)
             table = pq.read_table(path, columns=[names[place] for place in places if place is not None])
@@ -100,29 +100,34 @@ def read_table(
     text = read_text(path, encoding=encoding, setting=setting, is_expected=is_expected)
     if _is_json_lines(text):
         return _read_json_lines(path, text, columns, optional)
-    header = _find_header(text, columns) if has_header else _assume_header(text, columns)
+    header = find_header(text, columns) if has_header else _assume_header(text, columns)
     if header is None:
         raise InputError(f"{path} needs a header line with the columns {', '.join(columns)}. It {_opening(text)}.")
-    rows = _plain_rows(text, header) if plain_tabs and header.delimiter == "\t" else _delimited_rows(path, text, header)
+    body = itertools.islice(_lines(text), header.line, None)
+    rows = _plain_rows(body, header) if plain_tabs and header.delimiter == "\t" else delimited_rows(path, body, header)
     return _read_delimited(rows, header, _places(path, header.cells, columns, optional))
 
 
 def find_columns(header: Sequence[str], columns: Sequence[str]) -> list[int] | None:
     """Where each of `columns` stands in `header`, or None if one is missing."""
-    folded = [_fold(cell) for cell in header]
-    if all(_fold(column) in folded for column in columns):
-        return [folded.index(_fold(column)) for column in columns]
+    folded = [fold(cell) for cell in header]
+    if all(fold(column) in folded for column in columns):
+        return [folded.index(fold(column)) for column in columns]
     return None
 
 
 def require_columns(source: object, header: Sequence[str], columns: Sequence[str]) -> list[int]:
     places = find_columns(header, columns)
     if places is None:
-        raise InputError(f"{source} needs the columns {', '.join(columns)}, but has: {repr(list(header))[1:-1][:300]}.")
-    folded = [_fold(cell) for cell in header]
-    if doubled := [column for column in columns if folded.count(_fold(column)) > 1]:
+        raise missing_columns(source, header, columns)
+    folded = [fold(cell) for cell in header]
+    if doubled := [column for column in columns if folded.count(fold(column)) > 1]:
         raise InputError(f"{source} has more than one column called {doubled[0]}. Rename or remove the others.")
     return places
+
+
+def missing_columns(source: object, header: Sequence[str], columns: Sequence[str]) -> InputError:
+    return InputError(f"{source} needs the columns {', '.join(columns)}, but has: {repr(list(header))[1:-1][:300]}.")
 
 
 def _opening(text: str) -> str:
@@ -130,7 +135,7 @@ def _opening(text: str) -> str:
     return "is a JSON array, not one object a line" if re.match(r"\[\s*\{", text.lstrip()) else f"begins {shown(first)}"
 
 
-def _fold(cell: str) -> str:
+def fold(cell: str) -> str:
     return unicodedata.normalize("NFKC", cell).strip().strip("\ufeff").casefold()
 
 
@@ -139,7 +144,7 @@ def _is_parquet(path: Path) -> bool:
 
 
 @contextmanager
-def _reading_parquet(path: Path) -> Iterator[None]:
+def reading_parquet(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, pa.ArrowException) as error:
@@ -151,20 +156,20 @@ def _lines(text: str) -> io.StringIO:
     return io.StringIO(text.rstrip("\x1a"), newline="")
 
 
-def _find_header(text: str, columns: Sequence[str]) -> _Header | None:
+def find_header(text: str, columns: Sequence[str], delimiters: str = DELIMITERS) -> Header | None:
     """The first line that holds every column, under any usual delimiter. Titles above it are passed over."""
-    for number, line in enumerate(itertools.islice(_lines(text), _MAX_ROWS_ABOVE_HEADER), 1):
-        for delimiter in _DELIMITERS:
+    for number, line in enumerate(itertools.islice(_lines(text), MAX_ROWS_ABOVE_HEADER), 1):
+        for delimiter in delimiters:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 if find_columns(cells, columns) is not None:
-                    return _Header(delimiter, number, cells)
+                    return Header(delimiter, number, cells)
     return None
 
 
-def _assume_header(text: str, columns: Sequence[str]) -> _Header:
+def _assume_header(text: str, columns: Sequence[str]) -> Header:
     first = re.sub('"[^"]*"', "", _lines(text.lstrip()).readline())
-    return _Header("\t" if "\t" in first else next(filter(_DELIMITERS.__contains__, first), ","), 0, list(columns))
+    return Header("\t" if "\t" in first else next(filter(DELIMITERS.__contains__, first), ","), 0, list(columns))
 
 
 def _places(path: Path, header: Sequence[str], columns: Sequence[str], optional: Sequence[str]) -> list[int | None]:
@@ -172,7 +177,7 @@ def _places(path: Path, header: Sequence[str], columns: Sequence[str], optional:
     return [*require_columns(path, header, columns), *spare]
 
 
-def _read_delimited(rows: Iterable[tuple[int, list[str]]], header: _Header, places: list[int | None]) -> Table:
+def _read_delimited(rows: Iterable[tuple[int, list[str]]], header: Header, places: list[int | None]) -> Table:
     cells: list[list[str | None]] = [[] for _ in places]
     lines, broken = [], []
     for line, row in rows:
@@ -187,17 +192,18 @@ def _read_delimited(rows: Iterable[tuple[int, list[str]]], header: _Header, plac
     return Table([pa.array(column, pa.string()) for column in cells], lines, broken)
 
 
-def _plain_rows(text: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
-    for number, line in enumerate(itertools.islice(_lines(text), header.line, None), header.line + 1):
+def _plain_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+    for number, line in enumerate(lines, header.line + 1):
         cells = line.rstrip("\r\n").split("\t")
         yield number, [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
 
 
-def _delimited_rows(path: Path, text: str, header: _Header) -> Iterator[tuple[int, list[str]]]:
+def delimited_rows(path: Path, lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+    """`lines` follow the header, and have their endings."""
     spanned: list[str] = []
 
     def body() -> Iterator[str]:
-        for physical in itertools.islice(_lines(text), header.line, None):
+        for physical in lines:
             spanned.append(physical)
             yield physical
         spanned.append("")  # so that a row which runs off the end counts as spanning lines
@@ -207,11 +213,20 @@ def _delimited_rows(path: Path, text: str, header: _Header) -> Iterator[tuple[in
         for row in csv.reader(body(), delimiter=header.delimiter, skipinitialspace=True):
             if len(spanned) > 1:  # a stray quote would swallow the rows up to the next one
                 next(csv.reader(spanned, delimiter=header.delimiter, skipinitialspace=True, strict=True))
+            elif '"' in spanned[0] and _has_bare_quotes(spanned[0], header.delimiter):
+                row = spanned[0].rstrip("\r\n").split(header.delimiter)
             yield line, row
             line += len(spanned)
             spanned.clear()
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: a quote is never closed, or a cell is too long ({error}).") from error
+
+
+def _has_bare_quotes(line: str, delimiter: str) -> bool:
+    """As in `"Yes" she said`, from a writer that quotes nothing. csv would drop them."""
+    other = f"[^{re.escape(delimiter)}]"
+    cell = rf'(?: *"(?:[^"]|"")*+" *|(?! *"){other}*+)'
+    return re.fullmatch(f"{cell}(?:{re.escape(delimiter)}{cell})*+", line.rstrip("\r\n")) is None
 
 
 def _is_json_lines(text: str) -> bool:
@@ -237,7 +252,7 @@ def _read_json_lines(path: Path, text: str, columns: Sequence[str], optional: Se
             broken.append(("not a JSON object", number, line))
             continue
         lines.append(number)
-        record = {_fold(key): value for key, value in record.items()}
+        record = {fold(key): value for key, value in record.items()}
         keys.update(dict.fromkeys(record))
         for column, value in zip(cells, _values(record, (*columns, *optional)), strict=True):
             column.append(value)
@@ -247,6 +262,6 @@ def _read_json_lines(path: Path, text: str, columns: Sequence[str], optional: Se
 
 def _values(record: dict[str, Any], columns: Iterable[str]) -> Iterator[str | None]:
     for column in columns:
-        value = record.get(_fold(column))
+        value = record.get(fold(column))
         # JSON can spell half a surrogate pair, which no text encoding can hold.
         yield None if value is None else str(value).encode(errors="replace").decode()

@@ -20,6 +20,11 @@ from typing import Any
 from koja.errors import InputError, suggest
 
 _RESERVED = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+_HARMLESS_BASES = (
+    "torch.nn.modules.module.Module",
+    "koja.data.module.ScheduledDataModule",
+    "koja.hooks.statistics.ActivationStatistics",
+)
 _SCALARS: dict[Any, tuple[str, tuple[type, ...]]] = {
     int: ("a whole number", (int,)),
     float: ("a number", (int, float)),
@@ -120,9 +125,7 @@ def _is_trusted(name: str, trusted: Collection[str]) -> bool:
         return True
     # koja's other classes and functions write files and start processes.
     bases = {f"{base.__module__}.{base.__name__}" for base in target.__mro__}
-    return _within(home, ["koja"]) and bool(
-        bases & {"torch.nn.modules.module.Module", "koja.data.module.ScheduledDataModule"}
-    )
+    return _within(home, ["koja"]) and not bases.isdisjoint(_HARMLESS_BASES)
 
 
 @contextmanager

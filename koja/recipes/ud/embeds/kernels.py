@@ -5,18 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from koja.data.backbones import fuse_gelu
+
 _NAME = "koja_causal"
 _QUERIES_AT_ONCE = 96
 
 
 def speed_up(model: Any) -> None:
     from transformers import AttentionInterface
-    from transformers.activations import NewGELUActivation
 
-    for parent in list(model.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, NewGELUActivation):  # eight kernels for what one does
-                setattr(parent, name, nn.GELU("tanh"))
+    fuse_gelu(model)
     if model.config.model_type == "gpt2":
         AttentionInterface.register(_NAME, causal_attention)
         model.config._attn_implementation = _NAME

@@ -1,0 +1,1 @@
+"""`TextDataset`: sources, the selection among their rows, and the dataset itself."""

@@ -1,0 +1,150 @@
+"""Where texts come from. Each source gives the same rows: the text first, then any column that selects it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from koja.data import table_stream, tables
+from koja.data.cache import file_digest
+from koja.data.rejects import Rejects
+from koja.data.table_stream import MAX_RECORD_CHARACTERS, Cells, suffix_of
+from koja.data.text_files import check_encoding
+from koja.errors import InputError, suggest
+
+KINDS = {
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    ".parquet": "parquet",
+    ".txt": "txt",
+}
+Unit = Literal["file", "line", "passage"]
+_UNITS = ("file", "line", "passage")
+_PASSAGE_CHARACTERS = 8000
+
+
+@dataclass
+class Files:
+    paths: Sequence[Path]
+    kind: str | None = None
+    """By default each file's suffix says."""
+    delimiter: str | None = None
+    field: str | None = None
+    encoding: str | None = None
+    unit: Unit = "file"
+    setting: str = "encoding"
+    """What an error calls `encoding`."""
+
+    def __post_init__(self) -> None:
+        check_encoding(self.setting, self.encoding)
+        if self.unit not in _UNITS:
+            raise InputError(f"There is no unit {self.unit!r}.{suggest(str(self.unit), _UNITS)}")
+        if self.delimiter is not None and (len(str(self.delimiter)) != 1 or self.delimiter in '"\r\n'):
+            raise InputError(f"delimiter must be one character; got {self.delimiter!r}.")
+        for path in self.paths:
+            if not path.is_file():
+                raise InputError(f"There is no file {path}.")
+            if self.kind is None and suffix_of(path) not in KINDS:
+                raise InputError(f"{path} is of no known kind. These are read, also as .gz: {' '.join(KINDS)}.")
+
+    @property
+    def name(self) -> str:
+        return str(self.paths[0]) + f" and {len(self.paths) - 1:,} more" * (len(self.paths) > 1)
+
+    def key(self) -> list[Any]:
+        files = [(str(path), file_digest(path)) for path in self.paths]
+        return [files, self.kind, self.delimiter, self.field, self.encoding, self.unit]
+
+    def rows(self, columns: Sequence[str], rejects: Rejects) -> Iterator[Cells]:
+        for path in self.paths:
+            yield from ((f"{path.name}, {place}", cells) for place, cells in self._rows(path, columns, rejects))
+
+    def _rows(self, path: Path, columns: Sequence[str], rejects: Rejects) -> Iterator[Cells]:
+        if (kind := self.kind or KINDS[suffix_of(path)]) == "parquet":
+            yield from table_stream.parquet_rows(path, columns)
+            return
+        key = self.field
+        if kind == "json" and key is None and suffix_of(path) not in (".jsonl", ".ndjson"):
+            with table_stream.open_lines(path, self.encoding, self.setting) as stream:
+                key = table_stream.list_key(stream, columns[0])
+        with table_stream.open_lines(path, self.encoding, self.setting) as stream:
+            if kind == "csv":
+                yield from table_stream.delimited_rows(path, stream, columns, self.delimiter, rejects)
+            elif kind == "json" and key is None:
+                yield from table_stream.json_lines_rows(path, stream, columns, rejects)
+            elif kind == "json":
+                yield from table_stream.json_rows(path, stream, columns, key or "", rejects)
+            elif len(columns) > 1:
+                raise InputError(f"{path} is plain text, and has no column {columns[1]}.")
+            else:
+                yield from ((f"line {number}", [text]) for number, text in _units(path, stream, self.unit))
+
+
+@dataclass
+class Hub:
+    """A data set on the Hugging Face Hub, or a folder laid out like one. `options` are `load_dataset`'s."""
+
+    name: str
+    text_field: str
+    split: str = "train"
+    streaming: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def dataset(self) -> Any:
+        import datasets
+
+        try:
+            options = self.options
+            builder = datasets.load_dataset_builder(self.name, **_builder_options(options))
+            if builder.name == "csv":  # or pandas would make null of NA, and 7 of 007
+                options = {"na_filter": False, "converters": {self.text_field: str}} | options
+            return datasets.load_dataset(self.name, split=self.split, streaming=self.streaming, **options)
+        except Exception as error:  # from the network, the Hub's client or any builder
+            reason = (str(error.__cause__ or error).strip().splitlines() or [""])[0][:300]
+            raise InputError(f"Cannot load the data set {self.name}: {type(error).__name__}: {reason}") from error
+
+    def key(self) -> list[Any]:
+        return [self.name, self.split, self.dataset._fingerprint]
+
+    def rows(self, columns: Sequence[str], rejects: Rejects) -> Iterator[Cells]:
+        header = self.dataset.column_names or [*next(iter(self.dataset), columns)]
+        names = [header[place] for place in tables.require_columns(self.name, header, columns)]
+        for number, row in enumerate(self.dataset.select_columns([*dict.fromkeys(names)]), 1):
+            yield f"row {number}", [row[name] for name in names]
+
+
+def text_files(folder: Path, *, recursive: bool = True) -> list[Path]:
+    """Sorted, and without hidden ones."""
+    found = [
+        path
+        for path in folder.glob("**/*" if recursive else "*")
+        if suffix_of(path) == ".txt"
+        and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
+    ]
+    if not (files := sorted(filter(Path.is_file, found))):
+        raise InputError(f"{folder} holds no .txt file.")
+    return files
+
+
+def _builder_options(options: dict[str, Any]) -> dict[str, Any]:
+    loading_only = ("num_proc", "keep_in_memory", "verification_mode", "save_infos")
+    return {name: value for name, value in options.items() if name not in loading_only}
+
+
+def _units(path: Path, lines: Iterable[str], unit: Unit) -> Iterator[tuple[int, str]]:
+    """A passage is whole lines of a few thousand characters. Blank lines alone are no line and no passage."""
+    enough = {"line": 1, "passage": _PASSAGE_CHARACTERS}.get(unit)
+    held: list[str] = []
+    first, size = 1, 0
+    for number, line in enumerate(lines, 1):
+        held.append(line)
+        size += len(line.strip())
+        if enough is not None and size >= enough:
+            yield first, "\n".join(held)
+            held, first, size = [], number + 1, 0
+        elif size > MAX_RECORD_CHARACTERS:
+            raise InputError(f"{path} has over {MAX_RECORD_CHARACTERS:,} characters. Read it with unit='passage'.")
+    if size or unit == "file":
+        yield first, "\n".join(held)

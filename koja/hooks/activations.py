@@ -1,0 +1,95 @@
+"""Which tensor of a call is its activation, and how to put another in its place and keep the rest."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor, nn
+
+_HIDDEN = "last_hidden_state"
+
+
+@dataclass
+class Call:
+    """One call of a layer. Before the layer has run, `output` is None."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any = None
+
+    @property
+    def named_inputs(self) -> dict[str, Any]:
+        """Positional ones too, under their parameters' names."""
+        return dict(zip(_parameters(type(self.module)), self.args, strict=False)) | self.kwargs
+
+    @property
+    def input_activation(self) -> Tensor | None:
+        """The first positional input, or the first tensor in it. Of keywords, the first that `forward` declares."""
+        return _first_tensor(self.args[0] if self.args else self.kwargs.get(self._first_keyword()))
+
+    @property
+    def output_activation(self) -> Tensor | None:
+        """The output, a sequence's first tensor, or `last_hidden_state`."""
+        if isinstance(self.output, Tensor | tuple | list):
+            return _first_tensor(self.output)
+        hidden = member(self.output, _HIDDEN)
+        return hidden if isinstance(hidden, Tensor) else None
+
+    def replace_input(self, tensor: Tensor) -> None:
+        if self.args:
+            self.args = (_with_first_tensor(self.args[0], tensor), *self.args[1:])
+        else:
+            name = self._first_keyword()
+            self.kwargs = self.kwargs | {name: _with_first_tensor(self.kwargs[name], tensor)}
+
+    def replace_output(self, tensor: Tensor) -> None:
+        if isinstance(self.output, Tensor | tuple | list):
+            self.output = _with_first_tensor(self.output, tensor)
+        elif isinstance(self.output, Mapping):
+            self.output = _with_item(self.output, _HIDDEN, tensor)
+        else:
+            self.output = copy.copy(self.output)
+            object.__setattr__(self.output, _HIDDEN, tensor)  # it may be a frozen dataclass
+
+    def _first_keyword(self) -> str:
+        names = [*_parameters(type(self.module)), *self.kwargs]
+        names.sort(key=lambda name: name.endswith(("mask", "position_ids", "type_ids")))  # these are never the subject
+        return next((name for name in names if _first_tensor(self.kwargs.get(name)) is not None), "")
+
+
+def member(container: Any, name: str) -> Any:
+    return container.get(name) if isinstance(container, Mapping) else getattr(container, name, None)
+
+
+@lru_cache(maxsize=256)
+def _parameters(kind: type[nn.Module]) -> list[str]:
+    parameters = [*inspect.signature(kind.forward).parameters.values()][1:]
+    return [own.name for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
+
+
+def _first_place(container: Any) -> Any:
+    items = container.items() if isinstance(container, Mapping) else enumerate(container)
+    return next((place for place, item in items if isinstance(item, Tensor)), None)
+
+
+def _first_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, tuple | list | Mapping) and (place := _first_place(value)) is not None:
+        return value[place]
+    return value if isinstance(value, Tensor) else None
+
+
+def _with_first_tensor(value: Any, tensor: Tensor) -> Any:
+    return tensor if isinstance(value, Tensor) else _with_item(value, _first_place(value), tensor)
+
+
+def _with_item(container: Any, place: Any, tensor: Tensor) -> Any:
+    if isinstance(container, tuple):
+        items = [*container[:place], tensor, *container[place + 1 :]]
+        return getattr(type(container), "_make", type(container))(items)
+    changed = copy.copy(container)
+    changed[place] = tensor
+    return changed

@@ -1,0 +1,84 @@
+"""The two kinds of hook. A class may be both, and then observes before it changes anything."""
+
+import itertools
+from abc import ABC, abstractmethod
+from typing import Literal
+
+from torch import Tensor, nn
+
+from koja.errors import InputError, suggest
+from koja.hooks.activations import Call
+
+Moment = Literal["forward", "pre_forward"]
+_MOMENTS = ("forward", "pre_forward")
+_numbers = itertools.count(1)
+
+
+class Hook:
+    """
+    Args:
+        layer: A name from `named_modules`, or a number from `layer_names`. "" is the model itself.
+        moment: After the layer has run, or before.
+        optional: Whether the model may run without calling the layer, as it may pass over an expert.
+    """
+
+    def __init__(
+        self, layer: str | int, *, moment: Moment = "forward", id: str | None = None, optional: bool = False
+    ) -> None:
+        if moment not in _MOMENTS:
+            raise InputError(f"There is no moment {moment!r}.{suggest(str(moment), _MOMENTS)}")
+        self.layer, self.moment, self.optional = layer, moment, optional
+        self.id = f"{type(self).__name__}-{next(_numbers)}" if id is None else id
+        self.enabled = True
+
+    def enable(self) -> None:
+        self.enabled = True
+
+    def disable(self) -> None:
+        self.enabled = False
+
+    def activation(self, call: Call) -> Tensor | None:
+        return call.output_activation if self.moment == "forward" else call.input_activation
+
+    def fire(self, call: Call) -> bool:
+        """Whether it found anything to act on."""
+        has_observed = isinstance(self, Detector) and self.observe(call) is not False
+        if not isinstance(self, Controller) or self.activation(call) is None:
+            return has_observed
+        replacement = self.modify_activations(call.module, call.input_activation, call.output_activation)
+        if isinstance(replacement, Tensor):
+            (call.replace_output if self.moment == "forward" else call.replace_input)(replacement)
+        elif replacement is not None:
+            raise TypeError(f"The hook {self.id} must return a tensor or None, not {type(replacement).__name__}.")
+        return True
+
+
+class Detector(Hook, ABC):
+    def __init__(
+        self, layer: str | int, *, moment: Moment = "forward", id: str | None = None, optional: bool = False
+    ) -> None:
+        super().__init__(layer, moment=moment, id=id, optional=optional)
+        self.tensors: dict[str, Tensor] = {}
+        """From the latest call."""
+
+    @abstractmethod
+    def observe(self, call: Call) -> bool | None:
+        """Look, and `keep` what is wanted. Return False if there was nothing to see."""
+
+    def keep(self, **tensors: Tensor | None) -> bool:
+        """Copies on the CPU, which a later change in place cannot reach."""
+        self.tensors = {key: own.detach().to("cpu", copy=True) for key, own in tensors.items() if own is not None}
+        return bool(self.tensors)
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: tuple(tensor.shape) for key, tensor in self.tensors.items()}
+
+    def clear(self) -> None:
+        self.tensors = {}
+
+
+class Controller(Hook, ABC):
+    @abstractmethod
+    def modify_activations(self, module: nn.Module, inputs: Tensor | None, output: Tensor | None) -> Tensor | None:
+        """The tensor to use in place of `output`, or at `pre_forward` of `inputs`. None changes nothing."""

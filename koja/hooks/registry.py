@@ -1,0 +1,125 @@
+"""The hooks on one model, for as long as they are wanted."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from koja.errors import InputError, KojaError, suggest
+from koja.hooks.activations import Call
+from koja.hooks.hook import Controller, Detector, Hook
+from koja.hooks.layers import find_layer
+
+H = TypeVar("H", bound=Hook)
+
+
+class SilentHookError(KojaError):
+    """The model ran, and a hook did nothing."""
+
+
+@dataclass
+class _Attached:
+    hook: Hook
+    layer: str
+    handle: RemovableHandle = field(init=False)
+    was_called: bool = False
+    has_fired: bool = False
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *output: Any) -> Any:
+        if not self.hook.enabled:
+            return None
+        self.was_called = True
+        self.has_fired |= self.hook.fire(call := Call(module, args, kwargs, *output))
+        return call.output if output else (call.args, call.kwargs)
+
+    def complaint(self) -> str | None:
+        if self.has_fired or self.hook.optional or not self.hook.enabled:
+            return None
+        cause = (
+            "found no activation there"
+            if self.was_called
+            else "was never called. Torch skips the hooks of a layer whose `forward` is called directly, of a "
+            "container such as ModuleList, and of a layer whose weights a fused kernel uses"
+        )
+        return f"The hook {self.hook.id} on {self.layer or 'the model'} {cause}. If that is fine, set optional=True."
+
+
+class Hooks:
+    """Those on one layer run in the order they were added. As a context manager, it always removes them all.
+
+    A hook's exception reaches the caller. A hook that the model never calls is an error; one that finds no activation,
+    or on a model that is never called, gets a warning when the `with` block ends.
+    """
+
+    def __init__(self, model: nn.Module, *hooks: Hook) -> None:
+        self.model = model
+        self._attached: dict[str, _Attached] = {}
+        self._check: RemovableHandle | None = None
+        try:
+            for hook in hooks:
+                self.add(hook)
+        except BaseException:
+            self.clear()
+            raise
+
+    def add(self, hook: H) -> H:
+        if not isinstance(hook, Detector | Controller):
+            raise InputError(f"A hook is a Detector or a Controller; got {hook!r}.")
+        if hook.id in self._attached:
+            raise InputError(f"There is a hook with the id {hook.id!r} already.")
+        name, layer = find_layer(self.model, hook.layer)
+        attached = self._attached[hook.id] = _Attached(hook, name)
+        register = layer.register_forward_hook if hook.moment == "forward" else layer.register_forward_pre_hook
+        attached.handle = register(attached, with_kwargs=True)
+        self._renew_check()
+        return hook
+
+    def remove(self, id: str) -> None:
+        self._find(id).handle.remove()
+        del self._attached[id]
+        self._renew_check()
+
+    def clear(self) -> None:
+        for id in [*self._attached]:
+            self.remove(id)
+
+    def layer_of(self, id: str) -> str:
+        """Its name, even if it was given by number."""
+        return self._find(id).layer
+
+    def __getitem__(self, id: str) -> Hook:
+        return self._find(id).hook
+
+    def __iter__(self) -> Iterator[Hook]:
+        return (attached.hook for attached in self._attached.values())
+
+    def __len__(self) -> int:
+        return len(self._attached)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        complaints = [attached.complaint() for attached in self._attached.values()] if kind is None else []
+        self.clear()
+        for complaint in filter(None, complaints):
+            warnings.warn(complaint, RuntimeWarning, stacklevel=2)
+
+    def _find(self, id: str) -> _Attached:
+        if id not in self._attached:
+            raise InputError(f"There is no hook with the id {id!r}.{suggest(str(id), map(str, self._attached))}")
+        return self._attached[id]
+
+    def _renew_check(self) -> None:
+        """It must come after every hook on the model itself."""
+        if self._check is not None:
+            self._check.remove()
+        self._check = self.model.register_forward_hook(self._require_calls) if self._attached else None
+
+    def _require_calls(self, *_: Any) -> None:
+        for attached in self._attached.values():
+            if not attached.was_called and (complaint := attached.complaint()):
+                raise SilentHookError(complaint)

@@ -1,0 +1,107 @@
+"""Captures on disk: `runs/<run>/batch_<n>/<layer>/<key>.safetensors`, with JSON for each batch and run."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from koja.errors import InputError, check_number
+from koja.files import atomic_folder, write_text, writing
+from koja.hints import expand
+from koja.hooks.hook import Detector
+from koja.hooks.registry import Hooks
+
+Captures = dict[str, dict[str, Tensor]]
+"""By layer, and then by key."""
+MODEL_ITSELF = "_model"
+_NAMES = "_tensor_metadata_names"
+
+
+class CaptureStore:
+    """A batch appears whole or not at all. Saving its number again replaces it."""
+
+    def __init__(self, root: str | os.PathLike[str], run: str) -> None:
+        self.folder = expand(root) / "runs" / _checked(run)
+
+    def save_meta(self, meta: Mapping[str, Any]) -> None:
+        text = _as_json(meta)
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+        write_text(self.folder / "meta.json", text)
+
+    def meta(self) -> dict[str, Any]:
+        return _read_json(self.folder / "meta.json")
+
+    def save(self, batch: int, captures: Hooks | Captures, metadata: Mapping[str, Any] | None = None) -> None:
+        """What every enabled detector of `captures` holds, or tensors by layer and key."""
+        layers = _held_by(captures) if isinstance(captures, Hooks) else captures
+        names = {_checked(layer): [*map(_checked, tensors)] for layer, tensors in layers.items()}
+        text = _as_json({**(metadata or {}), _NAMES: names})
+        with atomic_folder(self._batch(batch)) as folder:
+            for layer, tensors in layers.items():
+                (folder / layer).mkdir()
+                for key, tensor in tensors.items():
+                    content = save({"tensor": tensor.detach().cpu().contiguous()})
+                    (folder / layer / f"{key}.safetensors").write_bytes(content)
+            (folder / "metadata.json").write_text(text, encoding="utf-8")
+        if not (self.folder / "meta.json").exists():
+            self.save_meta({})
+
+    def batches(self) -> list[int]:
+        matches = (re.fullmatch("batch_([0-9]+)", path.name) for path in self.folder.glob("batch_*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def metadata(self, batch: int) -> dict[str, Any]:
+        return _read_json(self._batch(batch) / "metadata.json")
+
+    def load(self, batch: int) -> Captures:
+        names = self.metadata(batch).get(_NAMES, {})
+        return {layer: {key: self.tensor(batch, layer, key) for key in keys} for layer, keys in names.items()}
+
+    def tensor(self, batch: int, layer: str, key: str = "activations") -> Tensor:
+        path = self._batch(batch) / _checked(layer) / f"{_checked(key)}.safetensors"
+        try:
+            return load_file(path)["tensor"]
+        except (OSError, SafetensorError, KeyError) as error:
+            raise InputError(f"Cannot read {path}: {error}") from error
+
+    def _batch(self, batch: int) -> Path:
+        check_number("A batch's number", batch, whole=True, at_least=0)
+        return self.folder / f"batch_{batch}"
+
+
+def _held_by(hooks: Hooks) -> Captures:
+    layers: Captures = {}
+    for hook in hooks:
+        if isinstance(hook, Detector) and hook.enabled and hook.tensors:
+            held = layers.setdefault(layer := hooks.layer_of(hook.id) or MODEL_ITSELF, {})
+            for key in held.keys() & hook.tensors.keys():
+                raise InputError(f"Two detectors on {layer} hold {key!r}. Save their tensors under keys of your own.")
+            held |= hook.tensors
+    return layers
+
+
+def _checked(name: str) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[^./\\\0][^/\\\0]*", name) or name == "metadata.json":
+        raise InputError(f"{name!r} cannot be a run, layer or key: it must be the name of one file.")
+    return name
+
+
+def _as_json(content: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(dict(content), indent=1, ensure_ascii=False) + "\n"
+    except TypeError as error:
+        raise InputError(f"Metadata must be plain JSON values: {error}.") from error
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error

@@ -1,0 +1,70 @@
+"""A layer's activations for many windows, as bfloat16: half the bytes, and the whole range of float32."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from koja.data.cache import cache_root
+from koja.data.loader import one_thread
+from koja.data.row_cache import cached_rows, in_parallel, rows_cached
+from koja.data.rows import Row
+from koja.data.schedule import Indices, cut
+from koja.errors import InputError
+from koja.recipes.text.language_model import LanguageModel
+from koja.recipes.text.windows import Windows
+
+log = logging.getLogger(__name__)
+_VERSION = 1
+_TOKENS_AT_ONCE = 4096
+
+
+def size_in_gb(tokens: int, width: int) -> float:
+    return 2 * tokens * width / 1e9
+
+
+def on_disk(model: LanguageModel, windows: Windows, width: int) -> np.ndarray:
+    """Packed, [tokens, at least width], in the windows' order."""
+
+    def make(indices: Sequence[int]) -> list[Row]:
+        return [{"states": _packed(own)} for own in model.states([windows[index] for index in indices])]
+
+    key, at_once = [_VERSION, windows.key, model.source.revision, model.layer], _windows_at_once(windows)
+    if missing := int(windows.lengths[rows_cached("activations", key, at_once) :].sum()):
+        size, free = size_in_gb(missing, width), shutil.disk_usage(cache_root()).free / 1e9
+        if size > free:
+            raise InputError(
+                f"The activations need {size:.3g} GB under {cache_root()}, which has {free:.3g} GB free. Set KOJA_CACHE, "
+                "or start a run with data.max_cache_gb=0, which recomputes them in blocks."
+            )
+        log.info("Writing %.3g GB of activations for %s tokens under %s.", size, f"{missing:,}", cache_root())
+    with model.stopping_at_layer():
+        return cached_rows(
+            "activations", key, range(len(windows)), make, records_at_once=at_once, label="Reading windows"
+        ).joined()
+
+
+def computed(model: LanguageModel, windows: Windows, indices: Indices) -> np.ndarray:
+    """As `on_disk`, for some windows and in memory. The bytes do not depend on the machine's cores."""
+
+    def make(some: Indices) -> np.ndarray:
+        return _packed(torch.cat(model.states([windows[index] for index in some])))
+
+    with model.stopping_at_layer(), one_thread():
+        return np.concatenate([*in_parallel(make, cut(indices, _windows_at_once(windows)))])
+
+
+def unpacked(packed: np.ndarray, width: int | None = None) -> Tensor:
+    return torch.from_numpy(packed).view(torch.bfloat16)[:, :width].float()
+
+
+def _packed(states: Tensor) -> np.ndarray:
+    """Widened to whole 8-byte words, so that the cache's rows join into one array."""
+    return torch.nn.functional.pad(states.cpu().bfloat16(), (0, -states.shape[1] % 4)).view(torch.int16).numpy()
+
+
+def _windows_at_once(windows: Windows) -> int:
+    return -(-_TOKENS_AT_ONCE * len(windows) // windows.tokens)

@@ -1,0 +1,82 @@
+"""A run's texts: which source is which split, and what is held out."""
+
+import logging
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from koja.data.splits import Splits, named_split, with_named_splits
+from koja.data.texts.dataset import TextDataset
+from koja.data.texts.sources import Files
+from koja.errors import InputError
+from koja.hints import expand
+from koja.recipes.text.sample import sample_folder
+from koja.recipes.text.sources import Texts, find_splits
+from koja.recipes.text.windows import Windows, cut_windows
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Corpus:
+    path: str | None
+    named_paths: dict[str, str | None]
+    hub: dict[str, Any]
+    """`dataset`, and `load_dataset`'s options."""
+    reading: dict[str, Any]
+    """For `Files`."""
+    selection: dict[str, Any]
+    """For `TextDataset`."""
+    max_unusable_share: float
+    held_out_share: float
+    max_held_out_tokens: int
+    _read: dict[str, Texts] = field(default_factory=dict)
+
+    @cached_property
+    def files(self) -> Splits:
+        """A data set on the Hub is a training split without files."""
+        named = {
+            split: named_split(find_splits(expand(path), f"data.{split}_path"), split, expand(path))
+            for split, path in self.named_paths.items()
+            if path
+        }
+        if self.path is not None:
+            return with_named_splits(find_splits(expand(self.path)), named)
+        if self.hub.get("dataset") is not None:
+            return {"train": [], **named}
+        if not named:
+            log.info("No data.path: using the embedded sample, the topics of Python's help.")
+        return with_named_splits({}, named) or {"train": sorted(sample_folder().glob("*.txt"))}
+
+    def read(self, split: str) -> Texts:
+        if split not in self._read:
+            options = {**self.selection, "strategy": "disk", "drop_na": True, "max_unusable_share": 1, "quiet": True}
+            if files := self.files[split]:
+                dataset = TextDataset(Files(files, setting="data.encoding", **self.reading), **options)
+            else:
+                loading = {name: value for name, value in self.hub.items() if value is not None}
+                dataset = TextDataset.from_huggingface(loading.pop("dataset"), **loading, **options)
+            self._read[split] = Texts.of(dataset, self.max_unusable_share)
+        return self._read[split]
+
+    @cached_property
+    def seen(self) -> list[Texts]:
+        """Training's, and dev's if there is one. The test split is not even opened."""
+        return [self.read(split) for split in ("train", "dev") if split in self.files]
+
+    def windows(self, tokenizer: Tokenizer, length: int) -> tuple[Windows, Windows]:
+        """Training's and validation's."""
+        first, *dev = (cut_windows(texts, tokenizer, length) for texts in [self.training, *self.seen[1:]])
+        if dev:
+            return first, dev[0].select(dev[0].spread(self.max_held_out_tokens))
+        return first.hold_out(self.held_out_share, self.max_held_out_tokens)
+
+    @cached_property
+    def training(self) -> Texts:
+        if not self.seen:
+            raise InputError("There is no training split, and a test split is never trained on. Give data.train_path.")
+        if "train" not in self.files:
+            log.warning("There is no training split, so the dev split takes its place.")
+        return self.seen[0]

@@ -1,0 +1,201 @@
+"""The text data module, whose batches are activations. `conf/data/text.yaml` explains its options."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from koja.data.backbones import BackboneChoice, position_limit
+from koja.data.cache import Arrays, cached_arrays, digest
+from koja.data.loader import TrainingLoader, one_thread
+from koja.data.module import DataReport, ScheduledDataModule
+from koja.data.rejects import shown
+from koja.data.schedule import Indices, Schedule, ShuffledSchedule, cut
+from koja.data.text_files import check_encoding
+from koja.errors import InputError, check_counts, check_number
+from koja.recipes.text import activations
+from koja.recipes.text.corpus import Corpus
+from koja.recipes.text.language_model import LanguageModel
+from koja.recipes.text.schedule import BlockSchedule
+from koja.recipes.text.small_model import make_small_model
+from koja.recipes.text.windows import Windows
+
+_PROBED_TOKENS = 2048
+_TOKENS_AT_ONCE = 4096
+_FIRST_RECORDS = 5
+
+
+class Text(ScheduledDataModule):
+    """A tick is one token. A batch is float32 [tokens, width], shuffled across texts."""
+
+    provides = "a language model's activations"
+
+    def __init__(
+        self,
+        *,
+        path: str | None = None,
+        train_path: str | None = None,
+        dev_path: str | None = None,
+        test_path: str | None = None,
+        hub: dict[str, Any] | None = None,
+        encoding: str | None = None,
+        text_column: str = "text",
+        unit: str = "passage",
+        filters: dict[str, Any] | None = None,
+        limit: int | None = None,
+        stratify_by: str | None = None,
+        max_unusable_share: float = 0.1,
+        held_out_share: float = 0.05,
+        max_validation_tokens: int = 30_000,
+        backbone: str | dict[str, Any] = "distilbert/distilgpt2",
+        layer: int | str | None = None,
+        context: int = 128,
+        max_cache_gb: float = 20,
+        block_tokens: int = 250_000,
+        **batching: Any,
+    ) -> None:
+        super().__init__(**batching)
+        check_encoding("data.encoding", encoding)
+        check_counts("data", max_validation_tokens=max_validation_tokens, block_tokens=block_tokens)
+        check_number("data.context", context, whole=True, at_least=2)
+        check_number("data.max_cache_gb", max_cache_gb, at_least=0)
+        check_number("data.max_unusable_share", max_unusable_share, at_least=0, at_most=1)
+        check_number("data.held_out_share", held_out_share, at_least=0, below=1)
+        self.corpus = Corpus(
+            path,
+            {"train": train_path, "dev": dev_path, "test": test_path},
+            hub or {},
+            {"encoding": encoding, "unit": unit},
+            {"text_field": text_column, "filters": filters, "limit": limit, "stratify_by": stratify_by},
+            max_unusable_share,
+            held_out_share,
+            max_validation_tokens,
+        )
+        self.backbone = BackboneChoice(backbone, "data.backbone")
+        self.layer, self.context, self.max_cache_gb, self.block_tokens = layer, context, max_cache_gb, block_tokens
+        self._blocks: dict[tuple[int, int], np.ndarray] = {}
+
+    @cached_property
+    def language_model(self) -> LanguageModel:
+        texts, settings = self.corpus.training, self.backbone.name  # a fault in the text need not wait for a download
+        source = make_small_model(settings, texts) if isinstance(settings, dict) else self.backbone.found
+        if self.context > (limit := position_limit(source.config()) or self.context):
+            raise InputError(f"data.context={self.context}, but the language model has only {limit} positions.")
+        return LanguageModel(source, self.layer)
+
+    @cached_property
+    def splits(self) -> tuple[Windows, Windows]:
+        return self.corpus.windows(self.language_model.tokenizer, self.context - 1)
+
+    @cached_property
+    def statistics(self) -> dict[str, Any]:
+        """Of a few training windows: the mean, and the root mean square around it."""
+        model, windows = self.language_model, self.splits[0]
+
+        def probe() -> Arrays:
+            with model.stopping_at_layer(), one_thread():
+                states = torch.cat(model.states([windows[index] for index in windows.spread(_PROBED_TOKENS)])).double()
+                scale = float((states - states.mean(0)).square().mean().sqrt())
+                return Arrays({}, {"mean": states.mean(0).float().tolist(), "scale": scale or 1.0})
+
+        return cached_arrays("activation-probes", [windows.key, model.source.revision, model.layer], probe).facts
+
+    @property
+    def width(self) -> int:
+        return len(self.statistics["mean"])
+
+    @cached_property
+    def is_stored(self) -> bool:
+        """Decided by the config and the data alone, since it changes the order of the tokens."""
+        return activations.size_in_gb(self.splits[0].tokens, self.width) <= self.max_cache_gb
+
+    def spec(self) -> dict[str, Any]:
+        model = self.language_model
+        return {"backbone": list(model.source), "layer": model.layer, "context": self.context, **self.statistics}
+
+    def schedule(self, seed: int) -> Schedule:
+        if self.is_stored:
+            return ShuffledSchedule(self.splits[0].tokens, self.batch_size, seed=seed)
+        return BlockSchedule(self.splits[0].lengths, self.batch_size, block_tokens=self.block_tokens, seed=seed)
+
+    def train_dataloader(self) -> TrainingLoader:
+        if self.is_stored:
+            self._stored  # noqa: B018 (written once, before any worker starts)
+        return super().train_dataloader()
+
+    def load(self, indices: Indices) -> Tensor:
+        if self.is_stored:
+            return activations.unpacked(self._stored[indices], self.width)
+        runs = np.split(indices, 1 + np.flatnonzero(np.diff(indices[:, 1])))
+        return activations.unpacked(np.concatenate([self._block(*own[0, :2])[own[:, 2]] for own in runs]), self.width)
+
+    @cached_property
+    def _stored(self) -> np.ndarray:
+        return activations.on_disk(self.language_model, self.splits[0], self.width)
+
+    def _block(self, epoch: int, block: int) -> np.ndarray:
+        if (epoch, block) not in self._blocks:
+            self._blocks.clear()
+            windows = self._block_schedule.windows_of(int(epoch), int(block))
+            self._blocks[epoch, block] = activations.computed(self.language_model, self.splits[0], windows)
+        return self._blocks[epoch, block]
+
+    @cached_property
+    def _block_schedule(self) -> Any:
+        return self.schedule(self.seed)
+
+    def validation_batches(self) -> Sequence[Indices]:
+        return cut(np.arange(self.splits[1].tokens), _TOKENS_AT_ONCE)
+
+    def load_validation(self, indices: Indices) -> Tensor:
+        return activations.unpacked(self._held_out[indices], self.width)
+
+    @cached_property
+    def _held_out(self) -> np.ndarray:
+        return activations.on_disk(self.language_model, self.splits[1], self.width)
+
+    def examples(self, max_tokens: int) -> Iterator[tuple[list[np.ndarray], Tensor]]:
+        """Training windows, a few at a time, with their activations end to end."""
+        windows = self.splits[0]
+        starts = windows.lengths.cumsum() - windows.lengths
+        for some in cut(windows.spread(max_tokens), -(-_TOKENS_AT_ONCE * len(windows) // windows.tokens)):
+            if self.is_stored:
+                packed = np.concatenate([self._stored[starts[own] : starts[own] + len(windows[own])] for own in some])
+            else:
+                packed = activations.computed(self.language_model, windows, some)
+            yield [windows[index] for index in some], activations.unpacked(packed, self.width)
+
+    def name_records(self, indices: Indices) -> list[str]:
+        return [f"(token {own})" for own in indices[:_FIRST_RECORDS].tolist()] + ["…"] * (len(indices) > _FIRST_RECORDS)
+
+    def fingerprint(self) -> str:
+        return digest([texts.fingerprint for texts in self.corpus.seen])
+
+    def pins(self) -> dict[str, Any]:
+        return self.backbone.pins()
+
+    def repin(self, pins: dict[str, Any]) -> None:
+        self.backbone.repin(pins)
+
+    def report(self) -> DataReport:
+        (train, dev), model, seen = self.splits, self.language_model, self.corpus.seen
+        size, block = (activations.size_in_gb(own, self.width) for own in (train.tokens, self.block_tokens))
+        facts = {
+            "texts": sum(len(texts.dataset) for texts in seen),
+            "training": {"windows": len(train), "tokens": train.tokens},
+            "validation" + ", held out of training" * (len(seen) == 1): {"windows": len(dev), "tokens": dev.tokens},
+            "test split": ", ".join(file.name for file in self.corpus.files.get("test", [])[:3]) or "none",
+            "language model": f"{model.source.name} at {model.source.revision[:12]}",
+            "layer": f"{model.layer}, {self.width} wide",
+            "activations": f"{size:.3g} GB, "
+            + ("written to the cache" if self.is_stored else f"recomputed in blocks of {block:.3g} GB"),
+        }
+        first = [shown(text) for text in seen[0].dataset.head(_FIRST_RECORDS)]
+        return DataReport(facts, [texts.dataset.left_out for texts in seen], first)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker maps the caches again, rather than receive them."""
+        return {name: own for name, own in super().__getstate__().items() if name not in ("_stored", "_held_out")}

@@ -1,0 +1,145 @@
+"""Trains a sparse autoencoder."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from koja.data.optimised import ScheduledAdamW
+from koja.data.row_cache import progress
+from koja.data.schedule import cut
+from koja.data.step import Step, gather
+from koja.errors import InputError, check_counts, check_number
+from koja.hints import command
+from koja.recipes.text import activations
+from koja.recipes.text.autoencoder import Coded
+from koja.recipes.text.data import Text
+from koja.recipes.text.feature_index import FeatureIndex
+from koja.recipes.text.features_command import describe
+from koja.recipes.text.measures import Tally, cross_entropies, reconstruction_measures
+from koja.recipes.text.network import TextAutoencoder
+from koja.recipes.text.windows import Windows, cut_windows
+
+log = logging.getLogger(__name__)
+_EVALUATED_TOKENS, _SPLICED_TOKENS = 100_000, 16_000
+_TOKENS_AT_ONCE = 8192
+_SHOWN_FEATURES = 3
+
+
+class SaeModule(ScheduledAdamW):
+    """The loss is the mean squared error of standardised activations, and so about the share of variance unexplained.
+
+    Args:
+        l1_weight: For `kind=l1`, on the latents' sum divided by the activations' width.
+        dead_after_tokens: A latent that has been silent this long is dead. The `auxiliary_k` dead latents with the
+            highest scores then learn to reconstruct the error, with `auxiliary_weight` (Gao and others, 2024).
+        indexed_tokens: Of the training text, to find each feature's frequency and examples in.
+    """
+
+    expects = "a language model's activations"
+    main_metric = "val/explained_variance"
+    higher_is_better = True
+    merged_buffers = {"last_fired": "max"}  # noqa: RUF012
+
+    def __init__(
+        self,
+        network: TextAutoencoder,
+        *,
+        l1_weight: float = 2.0,
+        auxiliary_weight: float = 1 / 32,
+        auxiliary_k: int = 64,
+        dead_after_tokens: int = 30_000,
+        indexed_tokens: int = 250_000,
+        **optimiser: Any,
+    ) -> None:
+        super().__init__(**optimiser)
+        check_number("model.l1_weight", l1_weight, at_least=0)
+        check_number("model.auxiliary_weight", auxiliary_weight, at_least=0)
+        check_counts(
+            "model", auxiliary_k=auxiliary_k, dead_after_tokens=dead_after_tokens, indexed_tokens=indexed_tokens
+        )
+        self.network = network
+        self.l1_weight, self.auxiliary_weight, self.auxiliary_k = l1_weight, auxiliary_weight, auxiliary_k
+        self.dead_after_tokens, self.indexed_tokens = dead_after_tokens, indexed_tokens
+        self.last_fired = nn.Buffer(torch.zeros(network.latents, dtype=torch.int64))
+        self._tallies: list[Tally] = []
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        network, tick = self.network, self.step.tick
+        coded: Coded = network(inputs := network.standardise(batch))
+        loss = error = functional.mse_loss(coded.reconstruction.float(), inputs)
+        if network.kind == "l1":
+            loss = loss + self.l1_weight * coded.values.sum() / inputs.numel()
+        dead = (tick - self.last_fired >= self.dead_after_tokens).nonzero()[:, 0]
+        if len(dead) and self.auxiliary_weight:
+            loss = loss + self.auxiliary_weight * self._auxiliary_loss(inputs, coded, dead)
+        firings = network.firings(coded)
+        self.last_fired.masked_fill_(firings > 0, tick + self.step.records)
+        self.log_dict({"error": error, "L0": firings.sum() / len(batch), "dead_share": len(dead) / network.latents})
+        return loss
+
+    def _auxiliary_loss(self, inputs: Tensor, coded: Coded, dead: Tensor) -> Tensor:
+        scores, places = coded.scores[:, dead].topk(min(self.auxiliary_k, len(dead)), sorted=False)
+        scores = self.network.differentiable(inputs, scores, dead[places])
+        # Under L1 a dead latent's scores are all below zero, where a ReLU would pass no gradient.
+        values = scores.relu() if self.network.kind == "top_k" else functional.softplus(scores)
+        return functional.mse_loss(self.network.combine(values, dead[places]), inputs - coded.reconstruction.detach())
+
+    def on_after_backward(self) -> None:
+        self.network.keep_gradient_tangent()
+
+    def on_train_batch_end(self, outputs: Any, batch: Step, batch_idx: int) -> None:
+        self.network.renormalise()
+
+    def on_train_end(self) -> None:
+        if self.trainer.is_global_zero:
+            log.info("Finding each feature's examples.")
+            examples = self.trainer.datamodule.examples(self.indexed_tokens)  # type: ignore[attr-defined]
+            self.network.index = FeatureIndex.of(self.network, examples)
+
+    def validation_step(self, batch: Tensor) -> None:
+        self._tallies.append(Tally.of(self.network, batch))
+
+    def on_validation_epoch_end(self) -> None:
+        tallies, self._tallies = gather(self._tallies), []
+        for name, value in reconstruction_measures(tallies).items():
+            self.log(f"val/{name}", value, prog_bar=name == "explained_variance")
+
+    @torch.no_grad()
+    def evaluate(self, data: Text, is_training_data: bool) -> dict[str, Any]:
+        network, (split, windows) = self.network, self._held_out(data, is_training_data)
+        windows, tallies = windows.select(windows.spread(_EVALUATED_TOKENS)), []
+        with progress("Reconstructing", windows.tokens) as advance_to:
+            for some in cut(windows.spread(windows.tokens), -(-_TOKENS_AT_ONCE * len(windows) // windows.tokens)):
+                packed = activations.computed(network.language_model, windows, some)
+                tallies.append(Tally.of(network, activations.unpacked(packed, len(network.mean))))
+                advance_to(sum(tally.tokens for tally in tallies))
+        spliced = [windows[index] for index in windows.spread(_SPLICED_TOKENS)]
+        return {
+            "split": split,
+            "tokens": windows.tokens,
+            **reconstruction_measures(tallies),
+            "cross_entropy": {"tokens": sum(map(len, spliced)), **cross_entropies(network, spliced)},
+        }
+
+    def _held_out(self, data: Text, is_training_data: bool) -> tuple[str, Windows]:
+        """By the network's own language model, whatever the data module would load."""
+        corpus, cutting = data.corpus, (self.network.language_model.tokenizer, self.network.context - 1)
+        if is_training_data and "test" not in corpus.files:
+            if not len(windows := corpus.windows(*cutting)[1]):
+                raise InputError("The run has no test split and held nothing out. Name a text with --data.")
+            return "validation, since there is no test split", windows
+        texts = corpus.read(next(split for split in ("test", "dev", "train") if split in corpus.files))
+        if texts.dataset.left_out.count:
+            log.warning("%s", texts.dataset.left_out)
+        return texts.dataset.left_out.source, cut_windows(texts, *cutting)
+
+    def showcase(self, data: Text, run: str) -> str:
+        lines = [*map(describe, features := self.network.features(count=_SHOWN_FEATURES))]
+        lines += ["For more:", f"  {command('features', run, '--search', 'WORD')}"]
+        for feature in features[:1]:
+            strength = round(feature.examples[0].activation)
+            lines.append(f"  {command('steer', run, 'It was', '--feature', feature.number, '--strength', strength)}")
+        return "\n".join(lines)
