@@ -12,7 +12,6 @@ validation:
 data:
   backbone: {model_type: gpt2, vocab_size: 512, n_embd: 32, n_layer: 2, n_head: 2, n_positions: 256}
   context: 32
-  limit: 12
   max_validation_tokens: 1000
   batch_size: 96
   micro_batch_size: 32

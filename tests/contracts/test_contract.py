@@ -8,8 +8,10 @@ from koja.training.config import Request
 from koja.training.overrides import parse
 from koja.training.stages import open_stages
 
+VARIANTS = "ud_tiny model=ud_embeds", "sae_tiny data.max_cache_gb=0 data.block_tokens=1000"
 
-@pytest.fixture(scope="module", params=[*tiny_presets(), "ud_tiny model=ud_embeds"])
+
+@pytest.fixture(scope="module", params=[*tiny_presets(), *VARIANTS])
 def contract(request, tmp_path_factory):
     return Contract(f"experiment={request.param}".split(), tmp_path_factory.mktemp("contract"))
 

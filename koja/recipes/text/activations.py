@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from rich.filesize import decimal
 from torch import Tensor
 
 from koja.data.cache import cache_root
@@ -22,8 +23,8 @@ _VERSION = 1
 _TOKENS_AT_ONCE = 4096
 
 
-def size_in_gb(tokens: int, width: int) -> float:
-    return 2 * tokens * width / 1e9
+def size_in_bytes(tokens: int, width: int) -> int:
+    return 2 * tokens * width
 
 
 def on_disk(model: LanguageModel, windows: Windows, width: int) -> np.ndarray:
@@ -34,13 +35,13 @@ def on_disk(model: LanguageModel, windows: Windows, width: int) -> np.ndarray:
 
     key, at_once = [_VERSION, windows.key, model.source.revision, model.layer], _windows_at_once(windows)
     if missing := int(windows.lengths[rows_cached("activations", key, at_once) :].sum()):
-        size, free = size_in_gb(missing, width), shutil.disk_usage(cache_root()).free / 1e9
+        size, free = size_in_bytes(missing, width), shutil.disk_usage(cache_root()).free
         if size > free:
             raise InputError(
-                f"The activations need {size:.3g} GB under {cache_root()}, which has {free:.3g} GB free. Set KOJA_CACHE, "
-                "or start a run with data.max_cache_gb=0, which recomputes them in blocks."
+                f"The activations need {decimal(size)} under {cache_root()}, which has {decimal(free)} free. "
+                "Set KOJA_CACHE, or start a run with data.max_cache_gb=0, which recomputes them in blocks."
             )
-        log.info("Writing %.3g GB of activations for %s tokens under %s.", size, f"{missing:,}", cache_root())
+        log.info("Writing %s of activations for %s tokens under %s.", decimal(size), f"{missing:,}", cache_root())
     with model.stopping_at_layer():
         return cached_rows(
             "activations", key, range(len(windows)), make, records_at_once=at_once, label="Reading windows"

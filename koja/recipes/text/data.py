@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from rich.filesize import decimal
 from torch import Tensor
 
 from koja.data.backbones import BackboneChoice, position_limit
@@ -110,7 +111,7 @@ class Text(ScheduledDataModule):
     @cached_property
     def is_stored(self) -> bool:
         """Decided by the config and the data alone, since it changes the order of the tokens."""
-        return activations.size_in_gb(self.splits[0].tokens, self.width) <= self.max_cache_gb
+        return activations.size_in_bytes(self.splits[0].tokens, self.width) <= self.max_cache_gb * 1e9
 
     def spec(self) -> dict[str, Any]:
         model = self.language_model
@@ -182,7 +183,7 @@ class Text(ScheduledDataModule):
 
     def report(self) -> DataReport:
         (train, dev), model, seen = self.splits, self.language_model, self.corpus.seen
-        size, block = (activations.size_in_gb(own, self.width) for own in (train.tokens, self.block_tokens))
+        size, block = (decimal(activations.size_in_bytes(own, self.width)) for own in (train.tokens, self.block_tokens))
         facts = {
             "texts": sum(len(texts.dataset) for texts in seen),
             "training": {"windows": len(train), "tokens": train.tokens},
@@ -190,8 +191,8 @@ class Text(ScheduledDataModule):
             "test split": ", ".join(file.name for file in self.corpus.files.get("test", [])[:3]) or "none",
             "language model": f"{model.source.name} at {model.source.revision[:12]}",
             "layer": f"{model.layer}, {self.width} wide",
-            "activations": f"{size:.3g} GB, "
-            + ("written to the cache" if self.is_stored else f"recomputed in blocks of {block:.3g} GB"),
+            "activations": f"{size}, "
+            + ("written to the cache" if self.is_stored else f"recomputed in blocks of {block}"),
         }
         first = [shown(text) for text in seen[0].dataset.head(_FIRST_RECORDS)]
         return DataReport(facts, [texts.dataset.left_out for texts in seen], first)

@@ -69,7 +69,7 @@ class LanguageModel:
         raise InputError(f"The blocks of {self.source.name} cannot be told apart. Give data.layer a module's name.")
 
     def batches(self, windows: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Indices, and their ids behind the start token. Padding comes last, where no token of a causal model sees it."""
+        """Indices, and their ids behind the start token. Padding comes last, where a causal model cannot see it."""
         for indices in like_lengths(np.array([1 + len(window) for window in windows]), _POSITIONS_AT_ONCE):
             ids = np.full((len(indices), 1 + len(windows[indices[0]])), self.start_token)
             for row, index in zip(ids, indices, strict=True):

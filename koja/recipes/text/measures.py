@@ -24,6 +24,7 @@ class Tally(NamedTuple):
     firings: Tensor
 
     @classmethod
+    @torch.no_grad()
     def of(cls, autoencoder: SparseAutoencoder, activations: Tensor) -> "Tally":
         coded = autoencoder(inputs := autoencoder.standardise(activations))
         squares, errors = (float(own.double().square().sum()) for own in (inputs, coded.reconstruction - inputs))

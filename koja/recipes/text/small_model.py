@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from koja.data.backbones import Backbone, make_backbone
+from koja.data.backbones import Backbone, make_backbone, position_limit
 from koja.data.cache import cached_folder
 from koja.data.loader import one_thread
 from koja.keyed import reseed
@@ -24,14 +24,16 @@ def make_small_model(settings: dict[str, Any], texts: Texts) -> Backbone:
     def train(folder: Path) -> None:
         model, tokenizer = untrained.model(kind="AutoModelForCausalLM").train(), untrained.plain_tokenizer()
         ids = torch.tensor([token for text in _opening(texts) for token in tokenizer.encode(text).ids])
+        length = min(_LENGTH, position_limit(model.config) or _LENGTH)
         starts = torch.full((_BATCH, 1), model.config.bos_token_id)
         optimizer = torch.optim.AdamW(model.parameters(), _RATE)
         with one_thread(), torch.random.fork_rng([]), torch.enable_grad():
             reseed("small model")
             for _ in range(_STEPS):
-                places = torch.randint(len(ids), (_BATCH, 1)) + torch.arange(_LENGTH - 1)
+                places = torch.randint(len(ids), (_BATCH, 1)) + torch.arange(length)
                 batch = torch.cat([starts, ids[places % len(ids)]], 1)
-                model(input_ids=batch, labels=batch).loss.backward()
+                logits = model(input_ids=batch[:, :-1]).logits
+                torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten()).backward()
                 optimizer.step()
                 optimizer.zero_grad()
         model.save_pretrained(folder)

@@ -29,7 +29,7 @@ class Texts(NamedTuple):
 
 
 def find_splits(path: Path, setting: str = "data.path") -> Splits:
-    """A folder has splits if all of its files, or all of its subfolders, are named as one. Otherwise all is training."""
+    """A folder has splits if all of its files and subfolders are named as one. Otherwise all is training."""
     if not path.is_dir():
         if not path.is_file():
             raise InputError(f"{setting}: there is no file or folder {path}.")
