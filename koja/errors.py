@@ -3,6 +3,7 @@
 import difflib
 import math
 from collections.abc import Iterable
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -44,7 +45,7 @@ def check_number(
 ) -> None:
     """Refuse `value` unless it is a finite number within the given bounds."""
     if (
-        isinstance(value, int if whole else int | float)
+        isinstance(value, Integral if whole else Real)
         and not isinstance(value, bool)
         and math.isfinite(value)
         and (at_least is None or value >= at_least)

@@ -31,6 +31,12 @@ def cache_root() -> Path:
     return expand(chosen).absolute() if chosen else user_cache_path("koja")
 
 
+def is_kojas_own(folder: Path) -> bool:
+    """The cache or a run, which may lie within a user's data and must not be taken for part of it."""
+    is_run = all(os.path.lexists(folder / name) for name in ("summary.json", "config.yaml", "train.log"))
+    return is_run or folder.resolve() == cache_root().resolve()
+
+
 def digest(*parts: Any) -> str:
     """A hex digest of arrays and plain JSON values."""
     hasher = hashlib.sha256()

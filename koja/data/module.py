@@ -84,6 +84,10 @@ class ScheduledDataModule(LightningDataModule, ABC):
         """How an error should refer to these training records."""
         return [str(index) for index in indices.tolist()]
 
+    def has_test_split(self) -> bool:
+        """If so, `koja evaluate --data` need not prepare the other splits to learn whether it has seen them."""
+        return False
+
     def pins(self) -> dict[str, Any]:
         """The versions that were read of sources that have versions. A resumed run gets them back by `repin`."""
         return {}

@@ -32,7 +32,7 @@ class Rejects:
         """Stop if too much is unusable. Causes in `chosen` are the user's own filters, and are not held against it."""
         unusable = sum(count for cause, count in self.counts.items() if cause not in chosen)
         if self.count == self.total:
-            raise InputError(f"{self}\nNo record is left to train on." if self.total else f"{self.source} is empty.")
+            raise InputError(f"{self}\nNo record is left." if self.total else f"{self.source} is empty.")
         if unusable > max_share * self.total:
             raise InputError(
                 f"{self}\n{unusable / self.total:.1%} of the records cannot be used, and the limit is "

@@ -237,7 +237,7 @@ def _json_records(text: str) -> Iterator[tuple[int, str, dict[str, Any] | None]]
     for number, line in enumerate(_lines(text), 1):
         if line.strip():
             try:
-                record = json.loads(line.strip().lstrip("\ufeff"))
+                record = json.loads(line.strip().lstrip("\ufeff"), parse_constant=lambda _: None)
             except (ValueError, RecursionError):
                 record = None
             yield number, line.strip(), record if isinstance(record, dict) else None
@@ -264,4 +264,4 @@ def _values(record: dict[str, Any], columns: Iterable[str]) -> Iterator[str | No
     for column in columns:
         value = record.get(fold(column))
         # JSON can spell half a surrogate pair, which no text encoding can hold.
-        yield None if value is None else str(value).encode(errors="replace").decode()
+        yield None if isinstance(value, list | dict | None) else str(value).encode(errors="replace").decode()

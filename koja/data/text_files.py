@@ -27,7 +27,7 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
         with path.open("rb") as file:
             if limit is None and path.stat().st_size > MAX_TEXT_BYTES:
                 raise _too_large(path)
-            source = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+            source = gzip.GzipFile(fileobj=file) if file.peek(3)[:3] == b"\x1f\x8b\x08" else file
             content = bytearray()
             while (limit is None or len(content) < limit) and (block := source.read(min(limit or 1 << 24, 1 << 24))):
                 content += block

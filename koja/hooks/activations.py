@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -24,7 +24,7 @@ class Call:
     @property
     def named_inputs(self) -> dict[str, Any]:
         """Positional ones too, under their parameters' names."""
-        return dict(zip(_parameters(type(self.module)), self.args, strict=False)) | self.kwargs
+        return dict(zip(_parameters(type(self.module).forward), self.args, strict=False)) | self.kwargs
 
     @property
     def input_activation(self) -> Tensor | None:
@@ -56,7 +56,7 @@ class Call:
             object.__setattr__(self.output, _HIDDEN, tensor)  # it may be a frozen dataclass
 
     def _first_keyword(self) -> str:
-        names = [*_parameters(type(self.module)), *self.kwargs]
+        names = [*_parameters(type(self.module).forward), *self.kwargs]
         names.sort(key=lambda name: name.endswith(("mask", "position_ids", "type_ids")))  # these are never the subject
         return next((name for name in names if _first_tensor(self.kwargs.get(name)) is not None), "")
 
@@ -66,8 +66,8 @@ def member(container: Any, name: str) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _parameters(kind: type[nn.Module]) -> list[str]:
-    parameters = [*inspect.signature(kind.forward).parameters.values()][1:]
+def _parameters(forward: Callable[..., Any]) -> list[str]:
+    parameters = [*inspect.signature(forward).parameters.values()][1:]
     return [own.name for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
 
 

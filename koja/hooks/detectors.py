@@ -31,7 +31,8 @@ class ModelInputDetector(Detector):
         special_token_ids: Iterable[int] = (),
         **hook: Any,
     ) -> None:
-        super().__init__(layer, **{"moment": "pre_forward"} | hook)
+        hook.setdefault("moment", "pre_forward")
+        super().__init__(layer, **hook)
         self.keeps_mask = attention_mask
         self.special_token_ids = torch.tensor([*special_token_ids], dtype=torch.int64)
 

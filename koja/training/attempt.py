@@ -183,14 +183,9 @@ class Attempt:
         stage.data.position = state.get("step", 0)
         if state.get("stopped_early") and (stage.name == "stage1" or stage.last_tick == state["max_ticks"]):
             stage.steps = stage.data.position
-        if (pieces := len(stage.data.micro_batches(stage.schedule[0], 0))) < self.ranks.size:
-            key = stage.key("data.micro_batch_size")
-            log.warning(
-                "%d of %d ranks are idle: %s gives too few micro-batches.",
-                self.ranks.size - pieces,
-                self.ranks.size,
-                key,
-            )
+        if self.ranks.size > 1 and (idle := self.ranks.size - stage.usual_micro_batches()) > 0:
+            advice = f"Lower {stage.key('data.micro_batch_size')}, or enlarge the batch"
+            log.warning("%d of %d ranks are idle: steps have too few micro-batches. %s.", idle, self.ranks.size, advice)
         runner = self._runner(stage)
         runner.recorder.attach(module)
         saver = Saver(stage, journal, {**self.identity, "blueprint": blueprint}, main_metric(module), state.get("best"))

@@ -42,7 +42,8 @@ def evaluate(
         config["data"]["path"] = str(expand(data_path).absolute())
     stage = open_stage("main", config, summary["pins"] if data_path is None else {})
     try:
-        is_training_data = stage.data.fingerprint() == summary["fingerprints"]["main"]
+        is_other_test = data_path is not None and stage.data.has_test_split()
+        is_training_data = not is_other_test and stage.data.fingerprint() == summary["fingerprints"]["main"]
     except InputError:
         if data_path is None:
             raise

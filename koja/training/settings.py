@@ -44,6 +44,7 @@ _MAY_CHANGE = (
     "run_dir", "resume", "recipe", "choices.*", "max_ticks", "max_epochs", "checkpoint.*", "validation.*", "logger.*",
     "*data.path", *SPLIT_KEYS, "data.repository", "*data.num_workers", "*data.num_workers.*",
     "*data.encoding*", "*data.*.file", "*data.*.table", "*data.*.version", "*data.*_column",
+    "data.validation_images",
     "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.max_time",
     "trainer.enable_*", "trainer.profiler", "trainer.detect_anomaly", "trainer.num_sanity_val_steps",
     "trainer.limit_val_batches", "trainer.inference_mode",

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import median_high
 from typing import Any
 
 from filelock import FileLock
@@ -20,6 +21,8 @@ from koja.runs.model import Blueprint, build_network
 from koja.runs.targets import build, check_arguments, locate
 from koja.training.config import Config, Request
 from koja.training.overrides import Override
+
+_PROBED_STEPS = 15
 
 
 @dataclass
@@ -61,6 +64,11 @@ class Stage:
     @property
     def last_tick(self) -> int:
         return self.tick(self.steps)
+
+    def usual_micro_batches(self) -> int:
+        """In a step: the median at the start or at the end, whichever is less."""
+        ends = range(self.steps)[:_PROBED_STEPS], range(self.steps)[-_PROBED_STEPS:]
+        return min(median_high(len(self.data.micro_batches(self.schedule[own], own)) for own in end) for end in ends)
 
     def locate(self, step: int, slot: int) -> str:
         indices = self.data.micro_batches(self.schedule[step], step)[slot]

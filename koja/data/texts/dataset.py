@@ -164,5 +164,5 @@ class TextDataset:
 
 
 def _whole(name: str, value: Any, at_least: int = 0) -> int:
-    check_number(name, value := int(value) if isinstance(value, np.integer) else value, whole=True, at_least=at_least)
-    return value
+    check_number(name, value, whole=True, at_least=at_least)
+    return int(value)

@@ -32,9 +32,9 @@ class Selection:
             if not isinstance(column, str) or not column.strip():
                 raise InputError(f"text_field, stratify_by and filters need the names of columns; got {column!r}.")
         if self.limit is not None:
-            check_number("limit", _plain(self.limit), whole=True, at_least=1)
+            check_number("limit", self.limit, whole=True, at_least=1)
         if self.stratify_seed is not None:
-            check_number("stratify_seed", _plain(self.stratify_seed), whole=True, at_least=0)
+            check_number("stratify_seed", self.stratify_seed, whole=True, at_least=0)
 
     @property
     def columns(self) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from koja.data import table_stream, tables
-from koja.data.cache import file_digest
+from koja.data.cache import file_digest, is_kojas_own
 from koja.data.rejects import Rejects
 from koja.data.table_stream import MAX_RECORD_CHARACTERS, Cells, suffix_of
 from koja.data.text_files import check_encoding
@@ -116,12 +116,13 @@ class Hub:
 
 
 def text_files(folder: Path, *, recursive: bool = True) -> list[Path]:
-    """Sorted, and without hidden ones."""
+    """Sorted, and without hidden ones or koja's own."""
     found = [
         path
         for path in folder.glob("**/*" if recursive else "*")
         if suffix_of(path) == ".txt"
         and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
+        and not any(is_kojas_own(folder / above) for above in path.relative_to(folder).parents[:-1])
     ]
     if not (files := sorted(filter(Path.is_file, found))):
         raise InputError(f"{folder} holds no .txt file.")

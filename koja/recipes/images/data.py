@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from koja.data.module import DataReport, ScheduledDataModule
+from koja.data.rejects import shown
 from koja.data.schedule import Indices, cut
 from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_number
@@ -81,6 +82,8 @@ class Images(ScheduledDataModule):
             log.info("No data.path: using the embedded sample, generated pictures of three shapes.")
         store = open_store(sample_folder() if self.path is None else expand(self.path).absolute(), self.decoding)
         store.rejects.check(self.max_unusable_share, "data.max_unusable_share")
+        if store.other_files:
+            log.warning("Files not named as pictures are not read: %s.", _by_suffix(store.other_files))
         return store
 
     def schedule(self, seed: int) -> ProgressiveSchedule:
@@ -132,16 +135,33 @@ class Images(ScheduledDataModule):
     def name_records(self, indices: Indices) -> list[str]:
         return [repr(self.store.names[index]) for index in indices[:, 0]]
 
+    def early_end(self) -> str | None:
+        """Where the budget ends, if that is before the last resolution has faded in."""
+        place = self.growth.place(self.budget_steps - 1)
+        if place.resolution == self.max_resolution and place.fade == 1:
+            return None
+        whole = self.growth.ticks_before(self.growth.steps_in_all)
+        return f"at {place.resolution} px, {place.fade:.0%} faded in; all the stages take max_ticks={whole}"
+
     def report(self) -> DataReport:
         store = self.store
-        facts: dict[str, Any] = {"pictures": len(store), "other files, not read": store.other_files}
+        facts: dict[str, Any] = {"pictures": len(store), "other files, not read": sum(store.other_files.values())}
         if len(store.classes) > 1:
             counts = Counter(store.classes[label] for label in store.labels).most_common(_SHOWN_CLASSES)
             facts[f"{len(store.classes)} classes"] = {repr(name): count for name, count in counts}
+            if "" in store.classes:
+                loose = np.flatnonzero(store.labels == 0)[:_FIRST_RECORDS]
+                facts["outside any class"] = ", ".join(repr(store.names[index]) for index in loose)
         facts["stages"] = {
             f"{stage.resolution} px": f"{stage.steps:,} steps of {stage.batch_size}" for stage in self.stages
         }
+        if (early_end := self.early_end()) is not None:
+            facts["the budget ends"] = early_end
         return DataReport(facts, [store.rejects], [repr(name) for name in store.names[:_FIRST_RECORDS]])
+
+
+def _by_suffix(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {shown(suffix)}" for suffix, count in [*counts.items()][:_FIRST_RECORDS])
 
 
 def _scaled(pixels: np.ndarray) -> Tensor:

@@ -8,7 +8,7 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageColor, ImageOps
+from PIL import ExifTags, Image, ImageColor
 from torchvision.transforms.v2 import functional as transforms
 
 from koja.errors import InputError
@@ -18,7 +18,18 @@ Colour = tuple[int, int, int]
 HIGHEST_MAX_PIXELS = 178_000_000
 """Pillow refuses more."""
 TOO_MANY_PIXELS = "more pixels than data.max_pixels"
+UNKNOWN_WHITE = "32-bit values beyond any usual range"
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")  # of the others, some start programs
+_TURNS = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
+_OVERSHOOT = 1.1
+
+
+class _UnknownWhiteError(Exception):
+    pass
 
 
 def read_colour(colour: str | Sequence[int]) -> Colour:
@@ -37,8 +48,10 @@ def decode(content: bytes, sizes: Sequence[int], background: Colour, max_pixels:
         with Image.open(io.BytesIO(content), formats=_FORMATS) as opened:
             if opened.width * opened.height > max_pixels:
                 return TOO_MANY_PIXELS
-            ImageOps.exif_transpose(opened, in_place=True)
-            square = _as_rgb(transforms.center_crop(opened, [min(opened.size)] * 2), background)
+            upright = _upright(opened)
+            square = _as_rgb(transforms.center_crop(upright, [min(upright.size)] * 2), background)
+    except _UnknownWhiteError:
+        return UNKNOWN_WHITE
     except Image.DecompressionBombError:
         return TOO_MANY_PIXELS
     except MemoryError:  # says nothing of the file, and must not be cached as if it did
@@ -46,6 +59,16 @@ def decode(content: bytes, sizes: Sequence[int], background: Colour, max_pixels:
     except Exception:  # Pillow's plugins raise many kinds for a damaged file
         return UNREADABLE
     return [np.asarray(transforms.resize(square, [size, size])).transpose(2, 0, 1).copy() for size in sizes]
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    """Pillow's own `exif_transpose` also rewrites the other tags, and fails on odd ones."""
+    picture.load()
+    try:
+        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # damaged metadata is no reason to lose whole pixels
+        turn = None
+    return picture if turn is None else picture.transpose(Image.Transpose[turn])
 
 
 def _as_rgb(picture: Image.Image, background: Colour) -> Image.Image:
@@ -58,7 +81,9 @@ def _as_rgb(picture: Image.Image, background: Colour) -> Image.Image:
 
 def _narrowed(picture: Image.Image) -> Image.Image:
     values = np.nan_to_num(np.asarray(picture, np.float32))
-    white = 2**16 - 1 if picture.mode != "F" else 1 if values.max() <= 1 else 255
+    usual = {"F": (1, 255), "I": (255, 2**16 - 1)}.get(picture.mode, (2**16 - 1,))  # these two state no range
+    if (white := next((own for own in usual if values.max() <= own * _OVERSHOOT), None)) is None:
+        raise _UnknownWhiteError
     grey = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if "transparency" in picture.info:
         grey.putalpha(Image.fromarray(values != picture.info["transparency"]))

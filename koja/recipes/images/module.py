@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
+from koja.data.rejects import shown
 from koja.data.step import Step, gather
-from koja.errors import check_number
+from koja.errors import InputError, check_number
 from koja.hints import command, short
 from koja.recipes.images import album, evaluation
 from koja.recipes.images.augment import augmentations
@@ -56,6 +57,14 @@ class ProGan(LightningModule):
         self.lr, self.betas, self.average_decay = lr, (float(beta1), float(beta2)), average_decay
         self._patches: list[list[Patches]] = []
 
+    def setup(self, stage: str) -> None:
+        if (precision := self.trainer.precision) != "32-true" and not precision.endswith("-mixed"):
+            raise InputError(
+                f"The GAN keeps float32 weights. Use trainer.precision=32-true or bf16-mixed, not {precision}."
+            )
+        if self.network.classes:
+            log.info("%d classes: %s", len(self.network.classes), shown(self.network.classes))
+
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         players = self.critic, self.generator
         return [torch.optim.Adam(player.parameters(), self.lr, self.betas, fused=True) for player in players]
@@ -69,8 +78,11 @@ class ProGan(LightningModule):
         self.tick = batch.tick + batch.records
 
     def training_step(self, step: Step) -> None:
-        turns = ("critic", partial(self.critic_loss, step=step.index)), ("generator", self.generator_loss)
-        for optimizer, (name, loss_of) in zip(self.optimizers(), turns, strict=True):  # type: ignore[arg-type]
+        turns: dict[str, Callable[[ImageBatch], Tensor]] = {
+            "critic": partial(self.critic_loss, step=step.index),
+            "generator": self.generator_loss,
+        }
+        for optimizer, (name, loss_of) in zip(self.optimizers(), turns.items(), strict=True):  # type: ignore[arg-type]
             player: nn.Module = getattr(self, name)
             optimizer.zero_grad()
             for batch in step.micro_batches():
@@ -96,7 +108,7 @@ class ProGan(LightningModule):
 
     def _augmented(self, images: Tensor) -> Tensor:
         for change in self.augmentations:
-            images = change(images)
+            images = change(images).float()  # under autocast it may have narrowed
         return images
 
     def validation_step(self, batch: dict[str, Tensor], slot: int) -> None:
@@ -119,7 +131,8 @@ class ProGan(LightningModule):
 
     def showcase(self, data: Images, run: str) -> str:
         animation = Path(run, album.FOLDER, album.ANIMATION)
-        lines = [f"How it grew: {animation}"] * animation.exists()
+        lines = [f"The budget ended {data.early_end()}."] * bool(data.early_end())
+        lines += [f"How it grew: {animation}"] * animation.exists()
         return "\n".join(
             [*lines, "For new pictures:", f"  {command('sample', run, '--count', 64, '--out', 'grid.png')}"]
         )

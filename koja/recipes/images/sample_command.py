@@ -1,4 +1,5 @@
 import logging
+import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -45,8 +46,12 @@ def run(arguments: Namespace) -> int:
     choices = {"seed": arguments.seed, "class_name": arguments.class_name, "interpolate": steps}
     if not _is_grid(out):
         pictures = (pixels for batch in generator.sample_batches(count, **choices) for pixels in batch)
+        parts = arguments.class_name, f"seed{arguments.seed}", steps and f"walk{steps}"
+        prefix = re.sub(r"[^\w-]", "_", "-".join(filter(None, parts)))
+        if (out / f"{prefix}-000000.png").exists():
+            log.warning("Replacing the pictures named %s-* in %s.", prefix, out)
         for number, pixels in enumerate(pictures):
-            save(as_picture(pixels), out / f"seed{arguments.seed}-{number:06}.png")
+            save(as_picture(pixels), out / f"{prefix}-{number:06}.png")
     elif count > (most := _MAX_GRID_PIXELS // generator.resolution**2):
         raise InputError(f"A grid holds at most {most:,} pictures of this size. Give --out a folder.")
     else:

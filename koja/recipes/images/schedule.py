@@ -40,16 +40,20 @@ class Place(NamedTuple):
 def by_resolution(key: str, table: Any, resolutions: Sequence[int], *, at_least: int = 1) -> dict[int, int]:
     """A whole table, so that no entry is found missing in mid-run."""
     if not isinstance(table, Mapping):
-        check_number(key, table, whole=True, at_least=at_least)
-        return dict.fromkeys(resolutions, table)
+        return dict.fromkeys(resolutions, _whole(key, table, at_least))
     entries = {str(resolution): value for resolution, value in table.items()}
     for name in sorted(entries.keys() - set(map(str, RESOLUTIONS))):
         raise InputError(f"{key} has an entry for {name}, and resolutions are the powers of two from 8 to 1024.")
     for resolution in resolutions:
         if str(resolution) not in entries:
             raise InputError(f"{key} has no entry for {resolution} px. Add one, or lower data.max_resolution.")
-        check_number(f"{key}.{resolution}", entries[str(resolution)], whole=True, at_least=at_least)
-    return {resolution: entries[str(resolution)] for resolution in resolutions}
+    return {size: _whole(f"{key}.{size}", entries[str(size)], at_least) for size in resolutions}
+
+
+def _whole(key: str, value: Any, at_least: int) -> int:
+    value = int(value) if isinstance(value, float) and value.is_integer() else value  # as in 1e5
+    check_number(key, value, whole=True, at_least=at_least)
+    return value
 
 
 class ProgressiveSchedule(Schedule):

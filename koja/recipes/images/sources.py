@@ -2,6 +2,7 @@
 
 import lzma
 import os
+import posixpath
 import tarfile
 import unicodedata
 import zipfile
@@ -9,22 +10,26 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import takewhile
+from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
+from koja.data.cache import digest, file_digest, is_kojas_own
 from koja.errors import InputError
 
 MAX_FILE_BYTES = 2**29
 UNREADABLE = "a file that is cut, damaged or no picture"
 TOO_LARGE_FILE = f"a file of over {MAX_FILE_BYTES >> 20} MiB"
+OTHER_FORMAT = "a format that must be converted first, as to PNG"
+LOCKED = "a file behind a password"
 _SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm",
-    ".heic", ".heif",  # these two cannot be read, and so get named rather than passed over
 )  # fmt: skip
+_OTHER_FORMATS = (".heic", ".heif", ".jxl", ".jp2", ".tga", ".exr")
+_SPLIT_FOLDERS = {"train", "training", "dev", "val", "valid", "validation", "test"}
 _LITTER = ("__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini")
 _READ_ERRORS = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
-_UTF8_FLAG = 0x800
+_LOCKED_FLAG, _UTF8_FLAG = 0x1, 0x800
 
 
 class Entry(NamedTuple):
@@ -38,6 +43,14 @@ def stamp(path: Path) -> list[object]:
     """Changes whenever the pictures may have, and is found without reading them."""
     files = _walk(path) if path.is_dir() else [path]
     return [str(path), *(_file_stamp(file) for file in files if file == path or _is_picture(file.name))]
+
+
+def content_digest(path: Path) -> str:
+    if not path.is_dir():
+        return file_digest(path)
+    with open_entries(path, None) as entries:
+        contents = ((entry.name, entry.read() if entry.read else "") for entry in entries)
+        return digest([(name, own if isinstance(own, str) else sha256(own).hexdigest()) for name, own in contents])
 
 
 @contextmanager
@@ -61,14 +74,17 @@ def open_entries(path: Path, encoding: str | None) -> Iterator[Iterator[Entry]]:
 
 
 def classes_of(names: list[str]) -> list[str]:
-    """Each picture's first folder, below those that all share. A picture outside any has the class ""."""
+    """Each picture's first folder, below a lone folder and those of splits. A picture outside any has the class ""."""
     folders = [name.split("/")[:-1] for name in names]
-    shared = len([*takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))])
-    return ["".join(own[shared : shared + 1]) for own in folders]
+    while level := {own[0] for own in folders if own}:
+        if len(level) > 1 and not {name.lower() for name in level} <= _SPLIT_FOLDERS:
+            break
+        folders = [own[1:] for own in folders]
+    return ["".join(own[:1]) for own in folders]
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    if (real := folder.resolve()) in above:  # a link back up the tree
+    if (real := folder.resolve()) in above or (above and is_kojas_own(folder)):  # a link may lead back up the tree
         return
     try:
         children = sorted((child.name, child.is_dir()) for child in os.scandir(folder))
@@ -80,28 +96,53 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 
 
 def _tar_entries(tar: tarfile.TarFile, path: Path, encoding: str | None) -> Iterator[Entry]:
+    """Read here, in order, since to go back in a compressed tar is to start again. Links wait for a second pass."""
+    links: list[tuple[str, tarfile.TarInfo]] = []
     try:
         for member in tar:
             name = _archived_name(member.name.encode(errors="surrogateescape"), path, encoding)
             if member.isdir() or _is_litter(name):
                 continue
-            # Read here, since a compressed tar can only be read in order.
-            content = _read(partial(tar.extractfile, member), member.size) if _is_picture(name) else b""
-            yield _entry(name, partial(_unchanged, content))
+            if member.islnk() or member.issym():
+                links.append((name, member))
+            else:
+                yield _read_now(name, partial(tar.extractfile, member), member.size)
         # A cut that falls within a header ends the loop quietly.
         tar.fileobj.seek(tar.offset)
         if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError("it ends too soon")
+        while tar.fileobj.read(1 << 20):  # the checksum is verified at the end
+            pass
+        yield from _linked_entries(tar, links)
     except _READ_ERRORS as error:
         raise _damaged(path, error) from error
+
+
+def _linked_entries(tar: tarfile.TarFile, links: list[tuple[str, tarfile.TarInfo]]) -> Iterator[Entry]:
+    members = {posixpath.normpath(member.name): member for member in tar}
+    names_by_target: dict[tarfile.TarInfo, list[str]] = {}
+    for name, link in links:
+        target = posixpath.join(posixpath.dirname(link.name) if link.issym() else "", link.linkname)
+        names_by_target.setdefault(members.get(posixpath.normpath(target), link), []).append(name)
+    for member in sorted(names_by_target, key=lambda own: own.offset):
+        read = partial(_unchanged, _read(partial(tar.extractfile, member), member.size))
+        yield from (_entry(name, read) for name in names_by_target[member])
 
 
 def _zip_entries(archive: zipfile.ZipFile, path: Path, encoding: str | None) -> Iterator[Entry]:
     for member in archive.infolist():
         is_unicode = member.flag_bits & _UTF8_FLAG or member.filename != member.orig_filename
         name = _archived_name(member.filename.encode("utf-8" if is_unicode else "cp437"), path, encoding)
-        if not member.is_dir() and not _is_litter(name):
-            yield _entry(name, partial(_read, partial(archive.open, member), member.file_size))
+        if member.is_dir() or _is_litter(name):
+            continue
+        if member.flag_bits & _LOCKED_FLAG:
+            yield _entry(name, partial(_unchanged, LOCKED))
+        else:  # read here: threads that share a ZipFile race in some releases of Python 3.12
+            yield _read_now(name, partial(archive.open, member), member.file_size)
+
+
+def _read_now(name: str, open_: Callable[[], IO[bytes] | None], size: int) -> Entry:
+    return _entry(name, partial(_unchanged, _read(open_, size) if _is_picture(name) else b""))
 
 
 def _archived_name(raw: bytes, archive: Path, encoding: str | None) -> str:
@@ -116,6 +157,8 @@ def _archived_name(raw: bytes, archive: Path, encoding: str | None) -> str:
 
 def _entry(name: str, read: Callable[[], bytes | str]) -> Entry:
     text = unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
+    if name.lower().endswith(_OTHER_FORMATS):
+        read = partial(_unchanged, OTHER_FORMAT)
     return Entry(text, read if _is_picture(name) else None)
 
 
@@ -145,7 +188,7 @@ def _file_stamp(file: Path) -> list[object]:
 
 
 def _is_picture(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES)
+    return name.lower().endswith(_SUFFIXES + _OTHER_FORMATS)
 
 
 def _is_litter(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -11,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from koja.data.cache import cached_folder, digest
+from koja.data.cache import Arrays, cached_arrays, cached_folder, digest
 from koja.data.rejects import Rejects
 from koja.data.row_cache import in_parallel, progress
 from koja.errors import InputError
 from koja.recipes.images.decoding import Colour, decode
-from koja.recipes.images.sources import Entry, classes_of, open_entries, stamp
+from koja.recipes.images.sources import Entry, classes_of, content_digest, open_entries, stamp
 
-_VERSION = 1
+_VERSION = 2
 
 
 class Decoding(NamedTuple):
@@ -36,7 +37,8 @@ class Store:
         facts = json.loads((folder / "facts.json").read_text())
         self.names: list[str] = facts["names"]
         self.fingerprint: str = facts["fingerprint"]
-        self.other_files: int = facts["other_files"]
+        self.other_files: dict[str, int] = facts["other_files"]
+        """Counts by suffix."""
         self.rejects = Rejects(**facts["rejects"])
         classes, self.labels = np.unique(classes_of(self.names), return_inverse=True)
         self.classes: list[str] = classes.tolist()
@@ -58,13 +60,20 @@ class Store:
 
 
 def open_store(path: Path, decoding: Decoding) -> Store:
-    return Store(cached_folder("images", [_VERSION, stamp(path), decoding], partial(_build, path, decoding)))
+    """Files that were only touched, moved or copied are read again, but neither decoded nor stored again."""
+    with open_entries(path, decoding.encoding):  # which says what is wrong with a path
+        content = cached_arrays(
+            "image-digests", stamp(path), lambda: Arrays({}, {"digest": content_digest(path)})
+        ).facts
+    store = Store(cached_folder("images", [_VERSION, content, decoding], partial(_build, path, decoding)))
+    store.rejects.source = str(path)
+    return store
 
 
 def _build(path: Path, decoding: Decoding, folder: Path) -> None:
     kept: list[tuple[str, str, int]] = []
     failed: list[tuple[str, str]] = []
-    other_files = 0
+    other_files: Counter[str] = Counter()
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))  # of odd metadata, and of Pillow's own limit
         entries = stack.enter_context(open_entries(path, decoding.encoding))
@@ -72,7 +81,7 @@ def _build(path: Path, decoding: Decoding, folder: Path) -> None:
         advance_to = stack.enter_context(progress("Decoding", None))
         for name, result in _decode_all(entries, decoding):
             if result is None:
-                other_files += 1
+                other_files[Path(name).suffix.lower()] += 1
             elif isinstance(result, str):
                 failed.append((name, result))
             else:
@@ -91,7 +100,7 @@ def _build(path: Path, decoding: Decoding, folder: Path) -> None:
         "names": names,
         "rows": rows,
         "fingerprint": digest(contents, classes_of([name for name, _, _ in kept])),
-        "other_files": other_files,
+        "other_files": dict(other_files.most_common()),
         "rejects": asdict(rejects),
     }
     (folder / "facts.json").write_text(json.dumps(facts))

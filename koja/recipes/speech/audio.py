@@ -15,8 +15,10 @@ SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", "
 SILENT_BELOW = 1e-4
 """From peak to peak: three steps of 16-bit audio."""
 CUT = "cut audio"
+UNDERSTATED = "an MP3 that holds more than its header says: convert it to WAV or FLAC"
 MIN_RATE, MAX_RATE = 1000, 768_000
 _BLOCK_SECONDS = 30
+_TAG_BYTES = 4096
 _SLACK_SECONDS = 0.1
 """Manifests round their times, and lossy codecs pad their ends."""
 _UNKNOWN_SIZE = 0x7FFF0000
@@ -57,16 +59,43 @@ def read_blocks(file: Any, rate: int, span: tuple[int, int] | None = None) -> It
     try:
         if start:
             file.seek(start)
-        while len(block := file.read(min(_BLOCK_SECONDS * file.samplerate, end - place), "float32", always_2d=True)):
-            place += len(block)
-            yield mono(block) if resampler is None else resampler.resample_chunk(mono(block))
     except soundfile.SoundFileError:
-        is_whole = False
+        raise AudioError(CUT) from None
+    while is_whole:
+        block, is_whole = _read(file, min(_BLOCK_SECONDS * file.samplerate, end - place))
+        if not len(block):
+            break
+        place += len(block)
+        yield mono(block) if resampler is None else resampler.resample_chunk(mono(block))
     if resampler is not None:
         yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+    if has_no_length(file) and end == file.frames and place > start:  # its end shows only as a failure
+        return
+    if end == file.frames and _has_unread_audio(file):
+        raise AudioError(UNDERSTATED)
     is_short = end - place > _SLACK_SECONDS * file.samplerate and not _length_is_a_guess(file)
     if not is_whole or is_short or (end == file.frames and is_cut(file)):
         raise AudioError(CUT)
+
+
+def _read(file: Any, count: int) -> tuple[np.ndarray, bool]:
+    """And whether all went well. If not, what was decoded before the failure."""
+    block = np.full((count, file.channels), np.nan, np.float32)
+    try:
+        return file.read(out=block), True
+    except soundfile.SoundFileError:
+        return block[np.isfinite(block[:, 0])], False
+
+
+def has_no_length(file: Any) -> bool:
+    """As a FLAC that was written to a pipe."""
+    return file.frames > 2**62
+
+
+def _has_unread_audio(file: Any) -> bool:
+    """Decoding stops at the stated or guessed length, which is short of two MP3s joined, or of a variable bit rate."""
+    size = os.fstat(file.name).st_size
+    return file.format == "MP3" and size - os.lseek(file.name, 0, os.SEEK_CUR) > max(0.05 * size, _TAG_BYTES)
 
 
 def mono(samples: np.ndarray) -> np.ndarray:

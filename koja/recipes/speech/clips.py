@@ -1,8 +1,13 @@
 """What a manifest says of one recording."""
 
+import os
+import re
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
+
+_UNSPOKEN = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\u2060\ufeff]")
+"""A terminal's colours, control characters, and spaces of no width."""
 
 
 class Clip(NamedTuple):
@@ -14,10 +19,15 @@ class Clip(NamedTuple):
     offset_seconds: float = 0.0
     duration_seconds: float | None = None
 
+    @property
+    def span(self) -> tuple[str, float]:
+        """The same wherever one stretch of audio is listed."""
+        return os.path.abspath(self.audio), self.offset_seconds  # noqa: PTH100 (drops `..` without asking the disk)
+
 
 def clean_text(text: str | None, *, normalise: bool = False) -> str:
     """Composed, with single spaces. `normalise` also drops case and punctuation, but for apostrophes."""
-    text = unicodedata.normalize("NFC", text or "").replace("\ufeff", "")
+    text = unicodedata.normalize("NFC", _UNSPOKEN.sub("", text or ""))
     if normalise:
         letters = text.lower().replace("’", "'")
         text = "".join(" " if unicodedata.category(own)[0] == "P" and own != "'" else own for own in letters)

@@ -16,7 +16,7 @@ from koja.data.rejects import Rejects
 from koja.data.row_cache import CachedRows, cached_rows
 from koja.data.rows import Row
 from koja.keyed import derive
-from koja.recipes.speech.audio import AudioError, is_silent, open_audio, read_blocks, span_of
+from koja.recipes.speech.audio import AudioError, has_no_length, is_silent, open_audio, read_blocks, span_of
 from koja.recipes.speech.clips import Clip, clean_text
 from koja.recipes.speech.features import FRAMES_PER_SECOND, MFCC_COEFFICIENTS, Features
 from koja.recipes.speech.sources import Listing
@@ -133,9 +133,12 @@ def _clip_row(clip: Clip, features: Features, max_seconds: float) -> Row:
     try:
         with open_audio(clip.audio) as file:
             start, end = span = span_of(file, clip.offset_seconds, clip.duration_seconds)
-            if end - start > max_seconds * file.samplerate:
+            if end - start > max_seconds * file.samplerate and not has_no_length(file):
                 raise AudioError(TOO_LONG)
-            samples = np.concatenate([np.zeros(0, np.float32), *read_blocks(file, features.sample_rate, span)])
+            samples = np.zeros(0, np.float32)
+            for block in read_blocks(file, features.sample_rate, span):
+                if len(samples := np.concatenate([samples, block])) > max_seconds * features.sample_rate + 1:
+                    raise AudioError(TOO_LONG)
         if is_silent(samples):
             raise AudioError("silent audio")
     except AudioError as error:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from statistics import median_low
 from typing import Any, TypedDict
 
@@ -18,7 +19,7 @@ from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rows import Padded
 from koja.data.schedule import Indices
-from koja.data.splits import Splits, named_split, with_named_splits
+from koja.data.splits import SPLITS, Splits, named_split, with_named_splits
 from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_counts, check_number
 from koja.hints import expand
@@ -29,10 +30,12 @@ from koja.recipes.speech.features import FRAMES_PER_SECOND, Features
 from koja.recipes.speech.language_model import count_ngrams
 from koja.recipes.speech.manifests import TableOptions
 from koja.recipes.speech.sample import sample_manifest
-from koja.recipes.speech.sources import Listing, find_splits, list_sources
+from koja.recipes.speech.sources import IN_OTHER_SPLIT, Listing, find_splits, list_sources, list_training
+from koja.recipes.speech.tf_examples import check_keys
 
 log = logging.getLogger(__name__)
 VALIDATION_FRAMES = 6000
+_CHOSEN = TOO_LONG, IN_OTHER_SPLIT
 _PROBED_CLIPS = 256
 _FIRST_RECORDS = 5
 _WIDE_BAND, _NARROW_BAND = 16_000, 8000
@@ -84,6 +87,7 @@ class Speech(ScheduledDataModule):
     ) -> None:
         super().__init__(**batching)
         check_encoding("data.encoding", encoding)
+        check_keys(keys or {})
         Features(features, _WIDE_BAND if sample_rate is None else sample_rate, mel_bands)
         limits = {"wav_length": wav_length, "words_length": words_length, "max_frames": max_frames}
         check_counts("data", **{name: value for name, value in limits.items() if value is not None})
@@ -135,16 +139,20 @@ class Speech(ScheduledDataModule):
         return Features(self.feature_kind, self.sample_rate or usual, self.mel_bands)
 
     def read(self, split: str, features: Features | None = None) -> Corpus:
-        listing, features = list_sources(self.sources[split], self.table_options), features or self.features
+        if split == "train" and not self.named_paths["train"]:
+            listing = list_training(self.sources, self.table_options)
+        else:
+            listing = list_sources(self.sources[split], self.table_options)
+        features = features or self.features
         if listing.records and features.kind != "mfcc":
             raise InputError(f"{listing.rejects.source} holds MFCC frames, and the model reads {features.kind}.")
         corpus = open_corpus(listing, features, self.keys, max_seconds=self.max_seconds, normalise=self.normalise)
-        corpus.rejects.check(self.max_unusable_share, "data.max_unusable_share", chosen=(TOO_LONG,))
+        corpus.rejects.check(self.max_unusable_share, "data.max_unusable_share", chosen=_CHOSEN)
         return corpus
 
     @cached_property
     def splits(self) -> tuple[Corpus, Corpus]:
-        """Training's and validation's. The test split is not even opened. Without a training split, dev stands in."""
+        """Training's and validation's. No test clip is read. Without a training split, dev stands in."""
         if not (read := [self.read(split) for split in ("train", "dev") if split in self.sources]):
             raise InputError("There is no training split, and a test split is never trained on. Give data.train_path.")
         if self.path is None and not any(self.named_paths.values()):
@@ -154,7 +162,10 @@ class Speech(ScheduledDataModule):
         train, dev = read if len(read) == 2 else read[0].hold_out(self.held_out_share, self.max_validation_clips)
         train = train.where(lambda own: self._fits(train, own, is_trained_on=True))
         dev = dev.where(lambda own: self._fits(dev, own, is_trained_on=False))
-        train.rejects.check(self.max_unusable_share, "data.max_unusable_share", chosen=(TOO_LONG,))
+        train.rejects.check(self.max_unusable_share, "data.max_unusable_share", chosen=_CHOSEN)
+        validated = {own.content for own in dev.utterances}
+        if leaked := sum(own.content in validated for own in train.utterances):
+            log.warning("%s training clips are in the dev split too, which flatters validation.", f"{leaked:,}")
         chosen = set(sorted(dev.utterances, key=lambda own: own.content)[: self.max_validation_clips])
         return train, dev.where(chosen.__contains__)
 
@@ -228,6 +239,9 @@ class Speech(ScheduledDataModule):
         has_training = "train" in self.sources or "dev" in self.sources
         return digest([corpus.fingerprint() for corpus in self.splits] if has_training else None)
 
+    def has_test_split(self) -> bool:
+        return "test" in self.sources
+
     def pins(self) -> dict[str, Any]:
         return self.backbone.pins()
 
@@ -244,7 +258,7 @@ class Speech(ScheduledDataModule):
             "training": train.counts(),
             "validation, held out of training" if dev.rejects is train.rejects else "validation": dev.counts(),
             "seconds a clip": {name: float(np.quantile(seconds, share)) for name, share in shares.items()},
-            "test split": ", ".join(source.name for source in self.sources.get("test", [])[:3]) or "none",
+            **{f"{split} split": _names(self.sources.get(split, [])) for split in SPLITS},
             "features": "the records' own"
             if train.has_own_labels
             else f"{self.features.kind} at {self.features.sample_rate} Hz",
@@ -256,6 +270,10 @@ class Speech(ScheduledDataModule):
             for own in train.utterances[:_FIRST_RECORDS]
         ]
         return DataReport(facts, [train.rejects] + [dev.rejects] * (dev.rejects is not train.rejects), first)
+
+
+def _names(sources: list[Path]) -> str:
+    return ", ".join([source.name for source in sources[:3]] + ["…"] * (len(sources) > 3)) or "none"
 
 
 def _spread_out(items: list[Any], count: int) -> list[Any]:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow as pa
+
 from koja.data.rejects import Rejects
 from koja.data.tables import describe_header, has_columns, read_table
 from koja.data.text_files import read_openings, read_text
@@ -66,7 +68,7 @@ def table_clips(file: Path, options: TableOptions, rejects: Rejects) -> Iterator
     table = read_table(
         file,
         columns or ["path", "text"],
-        optional=["offset", "duration", *speakers],
+        optional=["offset", "duration", "start", "end", *speakers],
         has_header=columns is not None,
         plain_tabs=True,
         encoding=options.encoding,
@@ -74,23 +76,32 @@ def table_clips(file: Path, options: TableOptions, rejects: Rejects) -> Iterator
     rejects.total += len(table.columns[0]) + len(table.broken)
     for cause, line, content in table.broken:
         rejects.add(cause, f"{file.name}, line {line}", content)
-    is_nemo = columns is not None and columns[0] == "audio_filepath"  # elsewhere a lone duration has no known unit
+    if pa.types.is_nested(kind := table.columns[0].type) or pa.types.is_binary(kind):
+        raise InputError(f"{file} holds the audio itself. Write the recordings out as files, and list their paths.")
+    has_offsets = any(column.null_count < len(column) for column in (table.columns[2], table.columns[4]))
+    in_seconds = has_offsets or (columns or [""])[0] == "audio_filepath"  # else a lone duration has no known unit
     cells = (["" if cell is None else str(cell).strip() for cell in column.to_pylist()] for column in table.columns)
-    for row, (path, text, offset, duration, *names) in enumerate(zip(*cells, strict=True)):
+    for row, (path, text, offset, duration, first, last, *names) in enumerate(zip(*cells, strict=True)):
         place = f"{file.name}, {table.place(row)}"
-        start, length = _seconds(offset or "0"), _seconds(duration) if duration and (offset or is_nemo) else 0.0
+        start, length = _seconds(offset or first or "0"), _seconds(duration) if duration and in_seconds else 0.0
+        if last and start is not None:
+            length = end - start if (end := _seconds(last) or 0) > start else None
         if start is None or length is None:
-            rejects.add(_BAD_TIME, place, f"{offset}, {duration}")
+            rejects.add(_BAD_TIME, place, f"{offset or first}, {last or duration}")
             continue
         audio = _find_audio(path, file.parent, file.parent / "clips")
         yield Clip(place, audio, text, next(filter(None, names), None), start, length or None)
 
 
 def kaldi_clips(folder: Path, encoding: str | None, rejects: Rejects) -> Iterator[Clip]:
+    ambiguous: set[str] = set()
+
     def keyed(name: str) -> dict[str, str]:
-        return (
-            {key: value for _, key, value in _keyed_lines(folder / name, encoding)} if (folder / name).exists() else {}
-        )
+        values: dict[str, str] = {}
+        for _, key, value in _keyed_lines(folder / name, encoding) if (folder / name).exists() else ():
+            if values.setdefault(key, value) != value:
+                ambiguous.add(key)
+        return values
 
     if not (folder / "text").is_file():
         raise InputError(f"{folder} has a wav.scp but no text.")
@@ -99,25 +110,35 @@ def kaldi_clips(folder: Path, encoding: str | None, rejects: Rejects) -> Iterato
     for key in {**texts, **(segments or recordings)}:
         rejects.total += 1
         place = places.get(key, f"{folder.name}, utterance {key}")
-        recording, start, end, *_ = [*segments.get(key, "").split(), "", "", ""] if segments else (key, "0", "-1")
+        fields = segments.get(key, "").split() if segments else [key, "0", "-1"]
+        recording, start, end, channel, *_ = [*fields, "", "", "", ""]
         entry, offset = recordings.get(recording), _seconds(start)
         last = math.inf if re.fullmatch(r"-1(\.0*)?", end) else _seconds(end)
         if entry is None:
             rejects.add("an utterance that wav.scp or segments lacks", place, key)
+        elif key in ambiguous or recording in ambiguous:
+            rejects.add("an id that has two different lines", place, key)
+        elif channel:
+            rejects.add("a segment of one channel: give each channel a file of its own", place, segments[key])
         elif entry.endswith("|") or entry.startswith("|"):
             rejects.add("a command in wav.scp, which is never run: list audio files instead", place, entry)
         elif offset is None or last is None or last <= offset:
             rejects.add(_BAD_TIME, place, segments[key])
         else:
             # Kaldi runs from the recipe's folder, two levels above data/train.
-            audio = _find_audio(entry, folder, *folder.parents[:2])
+            audio = _find_audio(entry, folder, *folder.absolute().parents[:2])
             yield Clip(
                 place, audio, texts.get(key, ""), speakers.get(key), offset, None if last == math.inf else last - offset
             )
 
 
 def librispeech_transcripts(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
         folders[:] = sorted(name for name in folders if name[0] != ".")
         yield from (Path(parent, name) for name in sorted(names) if name.endswith(".trans.txt") and name[0] != ".")
 

@@ -63,7 +63,7 @@ class Recogniser(nn.Module, ABC):
         self, audio: list[Any], sample_rate: int | None = None, *, language_model: bool = True
     ) -> list[str]: ...
     def transcribe(self, audio: Any, sample_rate: int | None = None, *, language_model: bool = True) -> Any:
-        """The text of a file, or of samples at `sample_rate`; for a list of those, a list."""
+        """The text of a file, or of samples at `sample_rate` (a second dimension is channels); for a list, a list."""
         if not isinstance(audio, str | os.PathLike | np.ndarray | Tensor):
             if not isinstance(audio, Iterable) or isinstance(audio, bytes):
                 raise InputError(f"transcribe takes paths or arrays of samples, not {type(audio).__name__}.")
@@ -74,13 +74,16 @@ class Recogniser(nn.Module, ABC):
             blocks = self._file_blocks(audio)
         try:
             pieces = cut_at_pauses(blocks, self.piece_frames, self.features.hop)
-            return _join(self._transcribe_pieces((own for own in pieces if not is_silent(own)), language_model))
+            texts = self._transcribe_pieces((own for own in pieces if not is_silent(own)), language_model)
+            return " ".join(filter(None, texts)) if " " in self.alphabet.letters else _join(texts)
         except AudioError as error:
             raise InputError(f"{'The array' if isinstance(audio, np.ndarray | Tensor) else audio}: {error}.") from error
 
     def _file_blocks(self, path: str | os.PathLike[str]) -> Iterator[np.ndarray]:
         try:
             with open_audio(expand(path)) as file:
+                if not file.frames:
+                    log.warning("%s holds no samples, or its header says so.", path)
                 yield from read_blocks(file, self.features.sample_rate)
         except AudioError as error:
             if str(error) != CUT:
@@ -89,9 +92,13 @@ class Recogniser(nn.Module, ABC):
 
     def _array_blocks(self, audio: np.ndarray | Tensor, sample_rate: int | None) -> Iterator[np.ndarray]:
         check_number("sample_rate", sample_rate, at_least=MIN_RATE, at_most=MAX_RATE)
+        if isinstance(audio, np.ndarray) and audio.dtype.kind not in "iuf":
+            raise InputError(f"Samples must be numbers, not {audio.dtype}. Give several paths as a list.")
         samples = np.asarray(audio.detach().cpu().float() if isinstance(audio, Tensor) else audio, np.float32)
         if samples.ndim not in (1, 2):
             raise InputError(f"Samples must have one or two dimensions; got the shape {samples.shape}.")
+        if not samples.size:
+            return
         samples = mono(
             samples[:, None] if samples.ndim == 1 else samples if len(samples) > samples.shape[1] else samples.T
         )

@@ -67,9 +67,18 @@ def _opens_example(content: bytes, size: int) -> bool:
     return False
 
 
-def find_records(file: Path, rejects: Rejects) -> Iterator[Record]:
+def check_keys(keys: Any) -> None:
+    if (
+        not isinstance(keys, dict)
+        or keys.keys() - _LISTS.keys()
+        or not all(isinstance(own, str | None) for own in keys.values())
+    ):
+        raise InputError(f"data.keys takes a name for each of {', '.join(_LISTS)}; got {keys!r}.")
+
+
+def find_records(file: Path, rejects: Rejects, container: str | None = None) -> Iterator[Record]:
     """Reads only the lengths."""
-    has_checksum = container_of(file) == "tfrecord"
+    has_checksum = (container or container_of(file)) == "tfrecord"
     checksum_bytes, plain = 4 * has_checksum, _unpacked(file)
     end, start, index = plain.stat().st_size, 0, 0
     with plain.open("rb", buffering=0) as source:

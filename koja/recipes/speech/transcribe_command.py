@@ -10,6 +10,7 @@ from koja.hints import expand
 from koja.recipes.speech.audio import SUFFIXES
 
 log = logging.getLogger(__name__)
+_OTHER_FORMATS = (".m4a", ".aac", ".wma", ".amr", ".webm", ".mp4")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -57,3 +58,5 @@ def _search(folder: str) -> Iterator[str]:
         for own in sorted(names):
             if own.lower().endswith(SUFFIXES) and own[0] != ".":
                 yield os.path.join(parent, own)  # noqa: PTH118
+            elif own.lower().endswith(_OTHER_FORMATS) and own[0] != ".":
+                log.warning("%r is passed over: convert it to WAV, FLAC, OGG or MP3.", own)

@@ -110,7 +110,7 @@ class _ChosenScores(torch.autograd.Function):
         return scores.to(weight.dtype, copy=True)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, indices = context.saved_tensors
         latents, order = indices.flatten().sort(stable=True)
         offsets = torch.searchsorted(latents, torch.arange(context.latents, device=latents.device))

@@ -175,6 +175,9 @@ class Text(ScheduledDataModule):
     def fingerprint(self) -> str:
         return digest([texts.fingerprint for texts in self.corpus.seen])
 
+    def has_test_split(self) -> bool:
+        return "test" in self.corpus.files
+
     def pins(self) -> dict[str, Any]:
         return self.backbone.pins()
 

@@ -86,7 +86,7 @@ class LanguageModel:
     @torch.no_grad()
     def states(self, windows: Sequence[np.ndarray]) -> list[Tensor]:
         """The layer's output at each window's own tokens: [tokens, width], without the start token or padding."""
-        found = {}
+        found: dict[int, Tensor] = {}
         for indices, ids in self.batches(windows):
             try:
                 self.model(input_ids=ids, use_cache=False)

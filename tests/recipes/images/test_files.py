@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 import torch
 from folders import encoded, images, noise, write
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 from torchvision import transforms
 
 from koja.errors import InputError
-from koja.recipes.images import sources, store
+from koja.recipes.images import decoding, sources, store
 
 FILES = {"고양이/b.png": encoded(noise(0)), "dog/deep/a.PNG": encoded(noise(1)), "고양이/a.png": encoded(noise(2))}
 
@@ -61,6 +61,9 @@ def palette():
         ("16 bits.png", encoded(Image.new("I;16", (9, 9), 100 * 257)), (100, 100, 100)),
         ("clear 16 bits.png", encoded(Image.new("I;16", (9, 9), 999), transparency=999), (0, 0, 255)),
         ("floats.tif", encoded(Image.new("F", (9, 9), 0.2), "TIFF"), (51, 51, 51)),
+        ("bright floats.tif", encoded(Image.new("F", (9, 9), 1.01), "TIFF"), (255, 255, 255)),
+        ("integers.tif", encoded(Image.new("I", (9, 9), 200), "TIFF"), (200, 200, 200)),
+        ("odd exif.png", encoded(Image.new("L", (9, 9), 77), exif=b"Exif\0\0junk"), (77, 77, 77)),
         ("a.WebP", encoded(Image.new("RGB", (9, 9), (1, 2, 3)), "WEBP", lossless=True), (1, 2, 3)),
         ("really a png.jpg", encoded(Image.new("RGB", (1, 1), (1, 2, 3))), (1, 2, 3)),
     ],
@@ -76,12 +79,54 @@ def test_other_shapes_are_cropped_to_their_centre_and_resized_as_torchvision_doe
     assert np.array_equal(pixels(tmp_path, noise(0, size)), np.asarray(expected))
 
 
-def test_a_photograph_is_turned_upright(tmp_path):
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_photograph_is_turned_upright(tmp_path, orientation, kind):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    upright = noise(0, (8, 12))
-    on_its_side = encoded(upright.transpose(Image.Transpose.ROTATE_90), exif=exif)
-    assert np.array_equal(pixels(tmp_path, on_its_side), np.asarray(upright)[2:10])
+    exif[0x0112] = orientation
+    content = encoded(noise(0, (8, 8)), kind, exif=exif)
+    assert np.array_equal(
+        pixels(tmp_path, content), np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "classes"),
+    [
+        ("train/cat/a test/dog/a", ["cat", "dog"]),
+        ("cover images/cat/a images/dog/a", ["", "cat", "dog"]),
+        ("train/a car/a", ["train", "car"]),
+        ("train/a test/a", ["", ""]),
+    ],
+)
+def test_classes_lie_below_wrappers_and_splits(names, classes):
+    assert sources.classes_of(names.split()) == classes
+
+
+def test_a_run_or_the_cache_within_the_folder_is_not_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("KOJA_CACHE", str(tmp_path / "cache"))
+    before = images(write(tmp_path, FILES)).fingerprint()
+    run = {f"outputs/run/{name}": noise(5) for name in ("summary.json", "config.yaml", "train.log", "samples/a.png")}
+    assert images(write(tmp_path, run | {"cache/a.png": noise(6)})).fingerprint() == before
+
+
+def test_what_is_not_read_gets_its_own_reason(tmp_path, caplog):
+    deep = encoded(Image.new("F", (9, 9), 4000), "TIFF")
+    data = images(write(tmp_path, FILES | {"a.HEIC": b"a", "b.tif": deep, "c": noise(0)}), max_unusable_share=1)
+    assert data.store.rejects.counts == {sources.OTHER_FORMAT: 1, decoding.UNKNOWN_WHITE: 1}
+    assert "are not read: 1 ''" in caplog.text
+
+
+def test_a_tars_links_are_followed_and_its_checksum_is_verified(tmp_path):
+    write(tmp_path / "set", FILES)
+    (tmp_path / "set/dog/hard.png").hardlink_to(tmp_path / "set/고양이/a.png")
+    (tmp_path / "set/dog/soft.png").symlink_to("../고양이/b.png")
+    with tarfile.open(path := tmp_path / "a.tgz", "w:gz") as archive:
+        archive.add(tmp_path / "set", "set")
+    assert images(path).fingerprint() == images(tmp_path / "set").fingerprint()
+    path.write_bytes(path.read_bytes()[:-8] + bytes(8))
+    with pytest.raises(InputError, match="CRC"):
+        images(path).fingerprint()
 
 
 def test_folders_and_archives_in_any_order_give_the_same_data(tmp_path):
@@ -92,7 +137,8 @@ def test_folders_and_archives_in_any_order_give_the_same_data(tmp_path):
     messy = wrapped | {f"set/{name}": b"junk" for name in litter}
     for path in (write(tmp_path / "messy", messy), zipped(tmp_path / "a.zip", messy), tarred(tmp_path / "a", messy)):
         other = images(path)
-        assert (other.fingerprint(), other.store.rejects.count, other.store.other_files) == (plain.fingerprint(), 0, 1)
+        assert (other.fingerprint(), other.store.rejects.count) == (plain.fingerprint(), 0)
+        assert other.store.other_files == {".txt": 1}
         assert torch.equal(other.pictures(np.arange(3), 16), plain.pictures(np.arange(3), 16))
 
 
@@ -157,11 +203,11 @@ def test_what_holds_no_pictures_is_refused(tmp_path):
             images(tmp_path / name).fingerprint()
 
 
-def test_pictures_are_decoded_once_and_again_when_one_changes(tmp_path, monkeypatch):
+def test_pictures_are_decoded_once_even_if_saved_again_and_again_when_one_changes(tmp_path, monkeypatch):
     before = images(write(tmp_path, FILES)).fingerprint()
     with monkeypatch.context() as patch:
         patch.setattr(store, "decode", lambda *_: pytest.fail("decoded again"))
-        data = images(tmp_path)
+        data = images(write(tmp_path, FILES))
         assert data.pictures(np.arange(3), 16).shape == (3, 3, 16, 16)
         assert len(pickle.dumps(data.store)) < 500  # for spawned workers
     assert images(write(tmp_path, {"dog/deep/a.PNG": noise(9)})).fingerprint() != before

@@ -66,10 +66,18 @@ def test_kills_in_mid_fade_and_on_a_stage_boundary_change_nothing(gan_run, run, 
 
 
 def test_a_run_that_stops_early_and_is_trained_on_is_the_longer_run(gan_run, run):
-    koja("train", *EVERY_STEP, *VARIANT, "max_ticks=36", f"run_dir={run}")
+    stopped = koja("train", *EVERY_STEP, *VARIANT, "max_ticks=36", f"run_dir={run}")
+    assert "at 8 px, 60% faded in; all the stages take max_ticks=210" in stopped.stdout
     assert (library.load(run).resolution, library.load(run).fade) == (8, 0.6)
     koja("train", f"resume={run}", "max_ticks=210")
     assert torch.equal(library.load(run).sample(), library.load(gan_run).sample())
+
+
+def test_mixed_precision_trains_and_narrow_weights_are_refused(run):
+    command = "train", "experiment=gan_tiny", *VARIANT, "max_ticks=12"
+    koja(*command, "trainer.precision=bf16-mixed", f"run_dir={run}")
+    assert np.isfinite(metrics(run)[0]["critic_loss"])
+    assert "float32" in koja(*command, "trainer.precision=bf16-true", f"run_dir={run}-true", code=2).stderr
 
 
 def test_the_model_is_the_moving_average(gan_run):
@@ -116,7 +124,7 @@ def test_evaluate_gives_the_distance_beside_its_baselines(gan_run, tmp_path):
 def test_a_generator_that_copies_one_picture_is_exposed(gan_run, tmp_path):
     data = images(write(tmp_path / "data", {f"ring/{seed}.png": noise(seed, (16, 16)) for seed in range(9)}))
     copier = library.load(gan_run)
-    copier.classes = [""]
+    copier.classes, data.store.classes = ["ring"], ["ring"]
     copier.draw = lambda codes: data.pictures(np.full(len(codes), 4), 16).flip(-1)
     _, _, to_data, to_each_other, _ = evaluation.evaluate(copier, data, tmp_path).values()
     assert to_data["from a sample"] < 1 < 50 < to_data["from another real picture"]

@@ -128,3 +128,14 @@ def test_a_model_trains_on_records_of_fixed_shape_and_is_evaluated_on_others(tmp
         f"run_dir={run}",
     )
     assert "WER" in koja("evaluate", run, "--data", write_bare(tmp_path / "b", DATA)).stdout
+
+
+def test_a_shard_with_a_damaged_start_is_not_passed_over(tmp_path):
+    write_bare(tmp_path / "train-0", MANY)
+    (tmp_path / "train-1").write_bytes(
+        struct.pack("<Q", 3) + b"bad" + write_bare(tmp_path / "train-1", DATA).read_bytes()
+    )
+    data = speech(tmp_path, frames_per_output=1)
+    assert (len(texts(data)), "train-1, record 0" in str(data.splits[0].rejects)) == (27, True)
+    with pytest.raises(InputError, match=r"data\.keys takes"):
+        speech(tmp_path, keys="wav")
