@@ -15,6 +15,12 @@ def test_the_example_recipe_works_as_written(tmp_path):
     assert float(printed.removeprefix("val/loss")) < 0.5  # it starts near 4
 
 
+def test_the_hooks_example_works_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "hooks.md").read_text(), re.DOTALL)[1])
+    assert (tmp_path / "captures/runs/first/batch_0/1/activations.safetensors").is_file()
+
+
 def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         for target, anchor in re.findall(r"\]\(([\w/-]+\.md)(?:#([\w-]+))?\)", page.read_text()):

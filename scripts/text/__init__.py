@@ -1,0 +1,1 @@
+"""Benchmarks of the text recipe and of hooks."""
