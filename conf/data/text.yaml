@@ -12,6 +12,7 @@ data:
   hub: {dataset: null, name: null, split: train, revision: null}  # without data.path: from the Hugging Face Hub
   encoding: null    # of files that are not Unicode
   text_column: text
+  field: null       # the key of the list within a JSON object, if it has several
   unit: passage     # one text of a .txt file: a passage of a few thousand characters, a line, or the file
   filters: {}       # keep the rows with these values: +data.filters.language=ko
   limit: null       # keep this many texts of each split: the first,

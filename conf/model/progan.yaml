@@ -5,14 +5,14 @@ defaults:
 
 model:
   _target_: koja.recipes.images.module.ProGan
-  lr: 0.004
+  lr: 0.008
   beta1: 0.0
   beta2: 0.99
-  average_decay: 0.99  # of the generator's moving average, each step
+  average_decay: 0.997  # of the generator's moving average, each step
   augment: []          # any of colour, translation and cutout, for small folders
   network:
     _target_: koja.recipes.images.generator.Generator
     latent_size: 64
-    channel_base: 768  # a layer has this many channels divided by its resolution,
-    max_channels: 64   # and at most this many
+    channel_base: 512  # a layer has this many channels divided by its resolution,
+    max_channels: 32   # and at most this many
     conditional: false  # learn the class subfolders, for `koja sample --class`

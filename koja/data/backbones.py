@@ -34,13 +34,21 @@ class Backbone(NamedTuple):
             found._attn_implementation = found._experts_implementation = None  # either could name code to download
             return found
 
-    def model(self, config: Any = None, kind: str = "AutoModel") -> Any:
-        """In float32. `config` may ask for fewer layers than there are."""
+    def model(self, config: Any = None, kind: str = "AutoModel", *, whole: bool = False) -> Any:
+        """In float32. `config` may ask for fewer layers than there are. Unless `whole`, missing weights are random."""
         with _transformers(self.name) as transformers:
-            config = config or self.config()
-            return getattr(transformers, kind).from_pretrained(
-                self.name, config=config, dtype=torch.float32, **self._options()
+            model, report = getattr(transformers, kind).from_pretrained(
+                self.name,
+                config=config or self.config(),
+                dtype=torch.float32,
+                output_loading_info=True,
+                **self._options(),
             )
+        if whole and report["missing_keys"]:
+            raise InputError(
+                f"{self.name} lacks weights that {type(model).__name__} needs: {min(report['missing_keys'])}."
+            )
+        return model
 
     def tokenizer(self) -> Any:
         with _transformers(self.name) as transformers:

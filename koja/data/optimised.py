@@ -45,3 +45,10 @@ class ScheduledAdamW(LightningModule):
         rate = self.lr * _DECAYS[self.decay](batch.progress, self.warmup)
         set_learning_rate(self.trainer.optimizers[0], rate)
         self.log("lr", rate)
+
+
+def require_float32_weights(module: LightningModule) -> None:
+    if (precision := module.trainer.precision) != "32-true" and not precision.endswith("-mixed"):
+        raise InputError(
+            f"This model keeps float32 weights. Use trainer.precision=32-true or bf16-mixed, not {precision}."
+        )

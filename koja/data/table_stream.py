@@ -3,8 +3,11 @@
 import csv
 import itertools
 import json
+import logging
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +17,30 @@ import pyarrow.parquet as pq
 from koja.data import tables
 from koja.data.line_stream import LineStream
 from koja.data.rejects import Rejects
-from koja.errors import InputError
+from koja.errors import InputError, check_number
 
+log = logging.getLogger(__name__)
 MAX_RECORD_CHARACTERS = 2**26
 Cells = tuple[str, list[Any]]
 """A row's place, and its value in each column that was asked for."""
 _PARQUET_ROWS = 256
+_NO_DELIMITER, _LONE_OBJECT = "\x1f", "."
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str | None = None
+    quotechar: str = '"'
+    quoting: int = csv.QUOTE_MINIMAL
+    skiprows: int = 0
+    column_names: Sequence[str] | None = None
+    """For a file without a header."""
+
+    def __post_init__(self) -> None:
+        check_number("skiprows", self.skiprows, whole=True, at_least=0)
+        marks = ["," if self.delimiter is None else self.delimiter, self.quotechar]
+        if any(not isinstance(mark, str) or len(mark) != 1 or mark in "\r\n" for mark in marks) or marks[0] == marks[1]:
+            raise InputError(f"delimiter and quotechar must be two different characters; got {marks}.")
 
 
 def suffix_of(path: Path) -> str:
@@ -27,6 +48,11 @@ def suffix_of(path: Path) -> str:
 
 
 def open_lines(path: Path, encoding: str | None, setting: str) -> LineStream:
+    """`encoding` is only for a file that is not Unicode: a folder may have both kinds."""
+    if encoding is not None:
+        with suppress(InputError), LineStream(str(path.absolute())) as trial:
+            deque(trial.blocks(), maxlen=0)
+            encoding = None
     return LineStream(str(path.absolute()), encoding, setting=setting, max_characters=MAX_RECORD_CHARACTERS)
 
 
@@ -39,26 +65,54 @@ def parquet_rows(path: Path, columns: Sequence[str]) -> Iterator[Cells]:
 
 
 def delimited_rows(
-    path: Path, stream: LineStream, columns: Sequence[str], delimiter: str | None, rejects: Rejects
+    path: Path, stream: LineStream, columns: Sequence[str], dialect: Dialect, rejects: Rejects
 ) -> Iterator[Cells]:
-    """Without a `delimiter`, the usual ones are tried, first the one that the file's name promises."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    lines = (line.rstrip("\x1a") + "\n" for line in stream)
+    lines = (line.rstrip("\x1a") + "\n" for line in itertools.islice(stream, dialect.skiprows, None))
     opening = [*itertools.islice(lines, tables.MAX_ROWS_ABOVE_HEADER)]
-    delimiters = delimiter or "\t" * (suffix_of(path) == ".tsv") + tables.DELIMITERS
-    if (header := tables.find_header("".join(opening), columns, delimiters)) is None:
-        first = next(filter(str.strip, opening), "")
-        raise tables.missing_columns(path, first.strip().split(max(delimiters, key=first.count)), columns)
+    header = _header(path, opening, columns, dialect)
     places = tables.require_columns(path, header.cells, columns)
-    rows = tables.delimited_rows(path, itertools.chain(opening[header.line :], lines), header)
-    for line, row in rows:
+    body, header = itertools.chain(opening[header.line :], lines), header._replace(line=header.line + dialect.skiprows)
+    has_warned = False
+    for line, row in _rows(path, body, header, dialect):
         if not "".join(row).strip() or (row == header.cells and len(row) > 1):  # it comes again where files were joined
             continue
+        if header.delimiter == "\t" and not has_warned and any("\t" in cell and "\n" in cell for cell in row):
+            has_warned = True
+            log.warning("%s, line %d: a quoted cell spans rows. If the file quotes nothing, set quoting=3.", path, line)
         if "".join(row[len(header.cells) :]).strip():
             rejects.total += 1
             rejects.add("more cells than the header", f"{path.name}, line {line}", header.delimiter.join(row))
         else:
             yield f"line {line}", [row[place] if place < len(row) else None for place in places]
+
+
+def _header(path: Path, opening: list[str], columns: Sequence[str], dialect: Dialect) -> tables.Header:
+    """Without a delimiter, the usual ones are tried, first the one that the file's name promises."""
+    delimiters = dialect.delimiter or "\t" * (suffix_of(path) == ".tsv") + tables.DELIMITERS
+    first = next(filter(str.strip, opening), "")
+    header = tables.find_header("".join(opening), columns, delimiters)
+    if dialect.column_names is not None:
+        header = tables.Header(max(delimiters, key=first.count), 0, [*dialect.column_names])
+    elif header is None:
+        raise tables.missing_columns(path, first.strip().split(max(delimiters, key=first.count)), columns)
+    for cells in (line.strip().split(header.delimiter) for line in opening[: max(0, header.line - 1)]):
+        # A full row above it is the real header, and the column's name only a cell's text.
+        if len(cells) == len(header.cells) > 1 and all(cells) and not any(" " in cell for cell in cells):
+            raise tables.missing_columns(path, cells, columns)
+    return header._replace(delimiter=_NO_DELIMITER) if len(header.cells) == 1 else header
+
+
+def _rows(path: Path, lines: Iterable[str], header: tables.Header, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+    if dialect.quotechar == '"' and dialect.quoting != csv.QUOTE_NONE:
+        yield from tables.delimited_rows(path, lines, header)
+        return
+    quoting: Any = csv.QUOTE_NONE if dialect.quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL
+    reader = csv.reader(lines, delimiter=header.delimiter, quotechar=dialect.quotechar, quoting=quoting, strict=True)
+    try:
+        yield from ((header.line + reader.line_num, row) for row in reader)
+    except csv.Error as error:
+        raise InputError(f"{path}, line {header.line + reader.line_num}: {error}.") from error
 
 
 def json_lines_rows(path: Path, stream: LineStream, columns: Sequence[str], rejects: Rejects) -> Iterator[Cells]:
@@ -68,31 +122,51 @@ def json_lines_rows(path: Path, stream: LineStream, columns: Sequence[str], reje
 
 def json_rows(path: Path, stream: LineStream, columns: Sequence[str], field: str, rejects: Rejects) -> Iterator[Cells]:
     """The objects of a list, or its strings as the first column. `field` is the list's key, or "" for none."""
-    items = ijson.items(_AsUtf8(stream), f"{field}.item".lstrip("."))
-    records = (
-        (f"item {number}", {columns[0]: item} if isinstance(item, str) else item)
-        for number, item in enumerate(items, 1)
-    )
+    items = ijson.items(_AsUtf8(stream), "" if field == _LONE_OBJECT else f"{field}.item".lstrip("."))
+    number = 0
+
+    def records() -> Iterator[tuple[str, Any]]:
+        nonlocal number
+        for number, item in enumerate(items, 1):
+            yield f"item {number}", {columns[0]: item} if isinstance(item, str) else item
+
     try:
-        yield from _record_rows(path, records, columns, rejects)
+        yield from _record_rows(path, records(), columns, rejects)
     except (ijson.JSONError, UnicodeError) as error:
-        raise InputError(f"{path} is not valid JSON: {_first_line(error)}") from error
+        raise InputError(f"{path} is not valid JSON after item {number}: {_first_line(error)}") from error
+    if field and not number:
+        raise InputError(f"{path} has no list of records under {field!r}.")
 
 
-def list_key(stream: LineStream, column: str) -> str | None:
+def list_key(path: Path, stream: LineStream, column: str) -> str | None:
     """Where a JSON file keeps its records, for `json_rows`; None if it is JSON Lines."""
-    with suppress(ijson.JSONError, UnicodeError):  # reading it as JSON Lines will name the line
-        for prefix, event, _ in ijson.parse(_AsUtf8(stream)):
+    lists: dict[str, None] = {}
+    keys: dict[str, None] = {}
+    own_kind, is_whole = None, False
+    try:
+        for prefix, event, value in ijson.parse(_AsUtf8(stream)):
             match [*map(tables.fold, prefix.split("."))], event:
                 case [""], "start_array":
                     return ""
-                case [name], "start_array" if name == tables.fold(column):
-                    return prefix
-                case [_, "item", name], _ if name == tables.fold(column):
-                    return prefix.partition(".")[0]
+                case [""], "end_map":
+                    is_whole = True
+                case [""] | [_, "item"], "map_key":
+                    keys[value] = None
                 case [name], _ if name == tables.fold(column):
-                    break
-    return None
+                    own_kind = own_kind or (prefix, event)
+                case [_, "item", name], _ if name == tables.fold(column):
+                    lists[prefix.partition(".")[0]] = None
+    except (ijson.JSONError, UnicodeError):  # more follows the first object; or reading it will name the fault
+        return next(iter(lists)) if lists and not is_whole and not own_kind else None
+    if own_kind is not None:
+        if own_kind[1] == "start_map":
+            raise InputError(f"{path} has an object under {column}. From pandas, save it with orient='records'.")
+        return own_kind[0] if own_kind[1] == "start_array" else _LONE_OBJECT
+    if len(lists) > 1:
+        raise InputError(f"{path} has several lists of records: {', '.join(map(repr, lists))}. Choose one as field.")
+    if not lists:
+        raise tables.missing_columns(path, [*keys], [column])
+    return next(iter(lists))
 
 
 def _record_rows(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _HIDDEN = "last_hidden_state"
@@ -29,13 +30,13 @@ class Call:
     @property
     def input_activation(self) -> Tensor | None:
         """The first positional input, or the first tensor in it. Of keywords, the first that `forward` declares."""
-        return _first_tensor(self.args[0] if self.args else self.kwargs.get(self._first_keyword()))
+        return _padded(_first_tensor(self.args[0] if self.args else self.kwargs.get(self._first_keyword())))
 
     @property
     def output_activation(self) -> Tensor | None:
         """The output, a sequence's first tensor, or `last_hidden_state`."""
         if isinstance(self.output, Tensor | tuple | list):
-            return _first_tensor(self.output)
+            return _padded(_first_tensor(self.output))
         hidden = member(self.output, _HIDDEN)
         return hidden if isinstance(hidden, Tensor) else None
 
@@ -82,7 +83,14 @@ def _first_tensor(value: Any) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
+def _padded(tensor: Tensor | None) -> Tensor | None:
+    """Torch's fused encoder passes nested tensors between its layers, which few operations take."""
+    return tensor.to_padded_tensor(0) if tensor is not None and tensor.is_nested else tensor
+
+
 def _with_first_tensor(value: Any, tensor: Tensor) -> Any:
+    if (old := _first_tensor(value)) is not None and old.is_nested:
+        tensor = torch.nested.as_nested_tensor([new[: len(row)] for new, row in zip(tensor, old.unbind(), strict=True)])
     return tensor if isinstance(value, Tensor) else _with_item(value, _first_place(value), tensor)
 
 

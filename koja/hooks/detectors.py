@@ -1,5 +1,6 @@
 """Hooks that keep the latest of what they see."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -62,8 +63,11 @@ class ModelInputDetector(Detector):
 
     def _mask(self, ids: Tensor, encoding: Mapping[str, Any]) -> Tensor:
         mask = ~torch.isin(ids, self.special_token_ids.to(ids.device))
-        if (given := encoding.get("attention_mask")) is not None and (given := torch.as_tensor(given)).ndim == ids.ndim:
+        given = encoding.get("attention_mask")
+        if given is not None and not isinstance(given, Mapping) and (given := torch.as_tensor(given)).ndim == ids.ndim:
             mask &= given[..., -ids.shape[-1] :].bool()  # with a cache, it covers the earlier positions too
+        elif given is not None:
+            warnings.warn("This attention mask is not one for each token, so padding is not excluded.", stacklevel=1)
         if (special := encoding.get("special_tokens_mask")) is not None:
             mask &= ~torch.as_tensor(special).bool()
         return mask
@@ -93,4 +97,6 @@ class ModelOutputDetector(Detector):
             logits = next((part for part in parts if isinstance(part, Tensor) and part.ndim), None)  # not the loss
         if (hidden := member(output, "last_hidden_state")) is None:
             hidden = (member(output, "hidden_states") or [None])[-1]
+        if hidden is None and self.keeps_hidden_state:
+            warnings.warn("The model returned no hidden state. Pass it output_hidden_states=True.", stacklevel=1)
         return self.keep(output_logits=logits, output_hidden_state=hidden if self.keeps_hidden_state else None)

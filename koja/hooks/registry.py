@@ -27,11 +27,12 @@ class _Attached:
     handle: RemovableHandle = field(init=False)
     was_called: bool = False
     has_fired: bool = False
+    passes_since_call: int = 0
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], *output: Any) -> Any:
         if not self.hook.enabled:
             return None
-        self.was_called = True
+        self.was_called, self.passes_since_call = True, 0
         self.has_fired |= self.hook.fire(call := Call(module, args, kwargs, *output))
         return call.output if output else (call.args, call.kwargs)
 
@@ -90,6 +91,10 @@ class Hooks:
         """Its name, even if it was given by number."""
         return self._find(id).layer
 
+    def was_skipped(self, id: str) -> bool:
+        """Whether the model's latest pass went by it, so that what it holds is from an earlier one."""
+        return self._find(id).passes_since_call > 1
+
     def __getitem__(self, id: str) -> Hook:
         return self._find(id).hook
 
@@ -121,5 +126,6 @@ class Hooks:
 
     def _require_calls(self, *_: Any) -> None:
         for attached in self._attached.values():
+            attached.passes_since_call += 1
             if not attached.was_called and (complaint := attached.complaint()):
                 raise SilentHookError(complaint)

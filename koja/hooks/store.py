@@ -77,9 +77,11 @@ class CaptureStore:
 
 
 def _held_by(hooks: Hooks) -> Captures:
+    if not any(isinstance(hook, Detector) for hook in hooks):
+        raise InputError("These hooks have no detector. Save inside the `with` block, whose end removes them.")
     layers: Captures = {}
     for hook in hooks:
-        if isinstance(hook, Detector) and hook.enabled and hook.tensors:
+        if isinstance(hook, Detector) and hook.enabled and hook.tensors and not hooks.was_skipped(hook.id):
             held = layers.setdefault(layer := hooks.layer_of(hook.id) or MODEL_ITSELF, {})
             for key in held.keys() & hook.tensors.keys():
                 raise InputError(f"Two detectors on {layer} hold {key!r}. Save their tensors under keys of your own.")

@@ -194,3 +194,35 @@ def test_memory_is_flat_on_ten_times_the_file(tmp_path, strategy, suffix):
         return python + arrow
 
     assert peak(6000) < peak(600) + 3e6  # the file grows by 27e6
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected"),
+    [
+        ("a.csv", "text\nyes, no\n", {}, ["yes, no"]),
+        ("a.csv", "junk\n1,'a,b'\n", {"skiprows": 1, "column_names": ["id", "text"], "quotechar": "'"}, ["a,b"]),
+        ("a.tsv", 'text\tid\n"a\t1\nb"\t2\n', {"quoting": csv.QUOTE_NONE}, ['"a', 'b"']),
+        ("a.txt", "café 東京", {"encoding": "cp932"}, ["café 東京"]),
+        ("a.jsonl", '[{"text": "    a\\n    b"}]', {}, ["    a\n    b"]),
+        ("a.json", '{\n"parts": [{"text": "part"}],\n"text": "whole"\n}', {}, ["whole"]),
+        ("a.json", '{"a": [{"text": "1"}], "b": [{"text": "2"}]}', {"field": "b"}, ["2"]),
+        ("a.json", '{"a": [{"text": "1"}], "b": [{"text": "2"}]}', {}, "several lists"),
+        ("a.json", '{"a": [{"text": "1"}]}', {"field": "c"}, "no list of records"),
+        ("a.json", '{\n"data": [{"body": "1"}]}', {}, "has: 'data', 'body'"),
+        ("a.jsonl", '{"body": "a"}\n' * 3, {"limit": 1}, "has: 'body'"),
+        ("a.csv", "body,kind\nhello,image\nworld,text\n", {}, "has: 'body', 'kind'"),
+    ],
+)
+def test_odd_files_are_read_right_or_refused(tmp_path, name, content, options, expected):
+    (tmp_path / name).write_text(content)
+    if isinstance(expected, list):
+        assert TextDataset.from_local(tmp_path / name, **options)[:] == expected
+        return
+    with pytest.raises(InputError, match=expected):
+        TextDataset.from_local(tmp_path / name, **options)
+
+
+def test_one_long_line_becomes_passages(tmp_path):
+    (tmp_path / "a.txt").write_text("title\n" + "seven " * 20_000)
+    passages = TextDataset.from_local(tmp_path / "a.txt", unit="passage")[:]
+    assert (max(map(len, passages)) < 9000, " ".join(passages).split()) == (True, ["title"] + ["seven"] * 20_000)

@@ -163,3 +163,15 @@ def test_the_input_detector_takes_a_tokenizers_output():
 def test_the_libraries_stand_without_hydra_and_lightning():
     script = "import sys, koja, koja.hooks; koja.TextDataset; print({'hydra', 'pytorch_lightning'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_torchs_fused_encoder_with_padding_gives_ordinary_tensors():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).eval()
+    inputs, padding = torch.randn(2, 3, 4), torch.tensor([[False] * 3, [False, True, True]])
+    hooks = LayerActivationDetector("layers.0"), FunctionController("layers.1", lambda own: own + torch.ones(4))
+    with torch.no_grad():
+        plain = model(inputs, src_key_padding_mask=padding)
+        with Hooks(model, *hooks):
+            torch.testing.assert_close(model(inputs, src_key_padding_mask=padding)[~padding], plain[~padding] + 1)
+    assert hooks[0].shapes == {"activations": (2, 3, 4)}

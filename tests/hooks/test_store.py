@@ -44,3 +44,18 @@ def test_a_name_cannot_leave_its_folder(tmp_path, name):
     with pytest.raises(InputError, match="name of one file"):
         CaptureStore(tmp_path, "run").save(0, {name: {"activations": torch.ones(1)}})
     assert not [*tmp_path.iterdir()]
+
+
+def test_neither_removed_nor_skipped_detectors_make_a_batch(tmp_path):
+    class Sometimes(nn.Sequential):
+        def forward(self, values):
+            return self[0](values) if values.sum() else values
+
+    store = CaptureStore(tmp_path, "run")
+    with Hooks(model := Sometimes(nn.ReLU()), LayerActivationDetector("0", optional=True)) as hooks:
+        for batch, values in enumerate((torch.ones(1), torch.zeros(1))):
+            model(values)
+            store.save(batch, hooks)
+    assert ([*store.load(0)], store.load(1)) == (["0"], {})
+    with pytest.raises(InputError, match="inside the `with` block"):
+        store.save(2, hooks)

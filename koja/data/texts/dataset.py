@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, overload
 import numpy as np
 
 from koja.data.rejects import Rejects
+from koja.data.table_stream import Dialect
 from koja.data.texts import arrow
 from koja.data.texts.selection import BLANK, Selection
 from koja.data.texts.sources import Files, Hub, text_files
@@ -21,8 +22,9 @@ log = logging.getLogger(__name__)
 Strategy = Literal["memory", "disk", "streaming"]
 PathLike = str | os.PathLike[str]
 _STRATEGIES = ("memory", "disk", "streaming")
-_OPTIONS = ("strategy", "max_unusable_share", "quiet", *(field.name for field in fields(Selection)))
-_FILE_OPTIONS = ("delimiter", "field", "encoding", "unit")
+_SELECTING, _DIALECT = ([field.name for field in fields(own)] for own in (Selection, Dialect))
+_OPTIONS = ("strategy", "max_unusable_share", "quiet", *_SELECTING)
+_FILE_OPTIONS = ("field", "encoding", "unit", *_DIALECT)
 _TEXTS_AT_ONCE = 64
 
 
@@ -68,6 +70,8 @@ class TextDataset:
         arrow.check(self.left_out, max_unusable_share, "max_unusable_share")
         if self.left_out.count > self.left_out.counts.get(BLANK, 0) and not quiet:
             log.warning("%s", self.left_out)
+        if chosen.filters and not len(self) and not quiet:
+            log.warning("No row of %s has the values %r.", source.name, dict(chosen.filters))
 
     @classmethod
     def from_huggingface(
@@ -80,11 +84,15 @@ class TextDataset:
         own = {key: options.pop(key) for key in _OPTIONS if key in options}
         own |= {"strategy": "streaming"} if streaming else {}
         is_streamed = streaming is not False and own.get("strategy") == "streaming"
-        return cls(Hub(os.fspath(name), own.get("text_field", "text"), split, is_streamed, options), **own)
+        columns = Selection(**{key: own[key] for key in _SELECTING if key in own}).columns
+        return cls(Hub(os.fspath(name), columns, split, is_streamed, options), **own)
 
     @classmethod
     def from_csv(cls, path: PathLike, **options: Any) -> Self:
-        """Also takes `encoding`, and `delimiter`: by default a comma, tab, `;` or `|`, as the header shows."""
+        """Also takes `encoding`, and as pandas does `delimiter`, `quotechar`, `quoting`, `skiprows` and `column_names`.
+
+        By default the delimiter is a comma, tab, `;` or `|`, as the header shows.
+        """
         return cls._from_files([expand(path)], "csv", options)
 
     @classmethod
@@ -106,8 +114,9 @@ class TextDataset:
     def _from_files(cls, paths: Sequence[Any], kind: str | None, options: dict[str, Any]) -> Self:
         for name in sorted(options.keys() - {*_OPTIONS, *_FILE_OPTIONS}):
             raise InputError(f"There is no option {name}.{suggest(name, [*_OPTIONS, *_FILE_OPTIONS])}")
+        dialect = Dialect(**{name: options.pop(name) for name in _DIALECT if name in options})
         reading = {name: options.pop(name) for name in _FILE_OPTIONS if name in options}
-        return cls(Files([path.absolute() for path in paths], kind, **reading), **options)
+        return cls(Files([path.absolute() for path in paths], kind, dialect, **reading), **options)
 
     def iter_items(self) -> Iterator[str]:
         return (text for batch in self.iter_batches(_TEXTS_AT_ONCE) for text in batch)
@@ -147,6 +156,8 @@ class TextDataset:
         if np.ndim(index) == 0:
             return self[[index]][0]
         for own in index:
+            if isinstance(own, bool):
+                raise TypeError("An index is a number, not True or False.")
             if not -len(places) <= operator.index(own) < len(places):
                 raise IndexError(f"There is no text {own} among {len(places):,}.")
         return self._take([places[own] for own in index])

@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from datetime import date
 from decimal import Decimal
 from typing import Any
 
@@ -47,18 +48,22 @@ class Selection:
 
     def texts(self, source: Files | Hub, rejects: Rejects) -> Iterator[tuple[str, str]]:
         """Each with its class. Stratifying is left to `stratified`, which needs them all."""
-        kept, wanted = 0, [*(self.filters or {}).values()]
-        with closing(source.rows(self.columns, rejects)) as rows:  # type: ignore[type-var]
+        kept, has_text, wanted = 0, False, [*(self.filters or {}).values()]
+        with closing(source.rows(self.columns, rejects)) as rows:
             for place, (value, *others) in rows:
+                has_text |= value is not None
+                if kept == self.limit and self.stratify_by is None:
+                    if has_text:
+                        return
+                    continue  # only the end of the file shows that it lacks the column
                 rejects.total += 1
                 if (text := _as_text(value)) is None:
                     rejects.add("a value that is not text", place, value)
                 elif self.drop_na and not text:
                     rejects.add(BLANK, place, value)
                 elif all(map(_equals, others, wanted)):
-                    yield text, "" if self.stratify_by is None else _as_text(others[-1]) or ""
-                    if (kept := kept + 1) == self.limit and self.stratify_by is None:
-                        return
+                    yield text, "" if self.stratify_by is None else _class_of(others[-1])
+                    kept += 1
 
 
 def stratified(classes: np.ndarray, limit: int | None, seed: int | None) -> np.ndarray:
@@ -78,11 +83,17 @@ def _as_text(value: Any) -> str | None:
     if isinstance(value, bytes):
         with suppress(UnicodeDecodeError):
             value = value.decode()
-    if value is None or not isinstance(value, str | int | float | Decimal):
+    if value is None or not isinstance(value, str | int | float | Decimal | date):
         return "" if value is None else None
     text = str(value).lower() if isinstance(value, bool) else str(value)
     text = text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n")).lstrip("\ufeff").strip()
+    text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n")).lstrip("\ufeff")
+    is_indented = text.startswith(("  ", "\t")) and "\n" in text.strip()  # as code is
+    return text.rstrip() if is_indented else text.strip()
+
+
+def _class_of(value: Any) -> str:
+    return repr(value) if (text := _as_text(value)) is None else text
 
 
 def _equals(cell: Any, wanted: Any) -> bool:

@@ -1,6 +1,7 @@
 """Where texts come from. Each source gives the same rows: the text first, then any column that selects it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, Literal
 from koja.data import table_stream, tables
 from koja.data.cache import file_digest, is_kojas_own
 from koja.data.rejects import Rejects
-from koja.data.table_stream import MAX_RECORD_CHARACTERS, Cells, suffix_of
+from koja.data.table_stream import MAX_RECORD_CHARACTERS, Cells, Dialect, suffix_of
 from koja.data.text_files import check_encoding
 from koja.errors import InputError, suggest
 
@@ -22,6 +23,9 @@ KINDS = {
 Unit = Literal["file", "line", "passage"]
 _UNITS = ("file", "line", "passage")
 _PASSAGE_CHARACTERS = 8000
+_USUAL_DIALECT = Dialect()
+_LONG_LINE = 4 * _PASSAGE_CHARACTERS
+_PIECE = rf"(?s).{{1,{_PASSAGE_CHARACTERS}}}\S{{0,100}}"
 
 
 @dataclass
@@ -29,7 +33,7 @@ class Files:
     paths: Sequence[Path]
     kind: str | None = None
     """By default each file's suffix says."""
-    delimiter: str | None = None
+    dialect: Dialect = _USUAL_DIALECT
     field: str | None = None
     encoding: str | None = None
     unit: Unit = "file"
@@ -40,8 +44,6 @@ class Files:
         check_encoding(self.setting, self.encoding)
         if self.unit not in _UNITS:
             raise InputError(f"There is no unit {self.unit!r}.{suggest(str(self.unit), _UNITS)}")
-        if self.delimiter is not None and (len(str(self.delimiter)) != 1 or self.delimiter in '"\r\n'):
-            raise InputError(f"delimiter must be one character; got {self.delimiter!r}.")
         for path in self.paths:
             if not path.is_file():
                 raise InputError(f"There is no file {path}.")
@@ -54,9 +56,9 @@ class Files:
 
     def key(self) -> list[Any]:
         files = [(str(path), file_digest(path)) for path in self.paths]
-        return [files, self.kind, self.delimiter, self.field, self.encoding, self.unit]
+        return [files, self.kind, repr(self.dialect), self.field, self.encoding, self.unit]
 
-    def rows(self, columns: Sequence[str], rejects: Rejects) -> Iterator[Cells]:
+    def rows(self, columns: Sequence[str], rejects: Rejects) -> Generator[Cells, None, None]:
         for path in self.paths:
             yield from ((f"{path.name}, {place}", cells) for place, cells in self._rows(path, columns, rejects))
 
@@ -65,12 +67,12 @@ class Files:
             yield from table_stream.parquet_rows(path, columns)
             return
         key = self.field
-        if kind == "json" and key is None and suffix_of(path) not in (".jsonl", ".ndjson"):
+        if kind == "json" and key is None:
             with table_stream.open_lines(path, self.encoding, self.setting) as stream:
-                key = table_stream.list_key(stream, columns[0])
+                key = table_stream.list_key(path, stream, columns[0])
         with table_stream.open_lines(path, self.encoding, self.setting) as stream:
             if kind == "csv":
-                yield from table_stream.delimited_rows(path, stream, columns, self.delimiter, rejects)
+                yield from table_stream.delimited_rows(path, stream, columns, self.dialect, rejects)
             elif kind == "json" and key is None:
                 yield from table_stream.json_lines_rows(path, stream, columns, rejects)
             elif kind == "json":
@@ -86,7 +88,7 @@ class Hub:
     """A data set on the Hugging Face Hub, or a folder laid out like one. `options` are `load_dataset`'s."""
 
     name: str
-    text_field: str
+    columns: Sequence[str]
     split: str = "train"
     streaming: bool = False
     options: dict[str, Any] = field(default_factory=dict)
@@ -99,7 +101,8 @@ class Hub:
             options = self.options
             builder = datasets.load_dataset_builder(self.name, **_builder_options(options))
             if builder.name == "csv":  # or pandas would make null of NA, and 7 of 007
-                options = {"na_filter": False, "converters": {self.text_field: str}} | options
+                names = (change(name) for name in self.columns for change in (str, str.lower, str.title, str.upper))
+                options = {"na_filter": False, "converters": dict.fromkeys(names, str)} | options
             return datasets.load_dataset(self.name, split=self.split, streaming=self.streaming, **options)
         except Exception as error:  # from the network, the Hub's client or any builder
             reason = (str(error.__cause__ or error).strip().splitlines() or [""])[0][:300]
@@ -108,7 +111,7 @@ class Hub:
     def key(self) -> list[Any]:
         return [self.name, self.split, self.dataset._fingerprint]
 
-    def rows(self, columns: Sequence[str], rejects: Rejects) -> Iterator[Cells]:
+    def rows(self, columns: Sequence[str], rejects: Rejects) -> Generator[Cells, None, None]:
         header = self.dataset.column_names or [*next(iter(self.dataset), columns)]
         names = [header[place] for place in tables.require_columns(self.name, header, columns)]
         for number, row in enumerate(self.dataset.select_columns([*dict.fromkeys(names)]), 1):
@@ -116,17 +119,23 @@ class Hub:
 
 
 def text_files(folder: Path, *, recursive: bool = True) -> list[Path]:
-    """Sorted, and without hidden ones or koja's own."""
-    found = [
-        path
-        for path in folder.glob("**/*" if recursive else "*")
-        if suffix_of(path) == ".txt"
-        and not any(part.startswith((".", "~$")) for part in path.relative_to(folder).parts)
-        and not any(is_kojas_own(folder / above) for above in path.relative_to(folder).parents[:-1])
-    ]
-    if not (files := sorted(filter(Path.is_file, found))):
+    if not (files := [path for path in files_below(folder, recursive=recursive) if suffix_of(path) == ".txt"]):
         raise InputError(f"{folder} holds no .txt file.")
     return files
+
+
+def files_below(folder: Path, *, recursive: bool = True, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Sorted, through links, and without hidden ones or koja's own."""
+    try:
+        children = [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "~$"))]
+    except OSError as error:
+        raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
+    above |= {folder.resolve()}
+    for path in children:
+        if path.is_file():
+            yield path
+        elif recursive and path.is_dir() and path.resolve() not in above and not is_kojas_own(path):
+            yield from files_below(path, above=above)
 
 
 def _builder_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -140,6 +149,11 @@ def _units(path: Path, lines: Iterable[str], unit: Unit) -> Iterator[tuple[int, 
     held: list[str] = []
     first, size = 1, 0
     for number, line in enumerate(lines, 1):
+        if unit == "passage" and len(line) > _LONG_LINE:  # a tokenizer needs a hundred times a text's size
+            *pieces, line = re.findall(_PIECE, line)
+            yield first, "\n".join([*held, pieces[0]])
+            yield from ((number, piece) for piece in pieces[1:])
+            held, first, size = [], number, 0
         held.append(line)
         size += len(line.strip())
         if enough is not None and size >= enough:

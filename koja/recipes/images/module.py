@@ -11,9 +11,10 @@ import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
+from koja.data.optimised import require_float32_weights
 from koja.data.rejects import shown
 from koja.data.step import Step, gather
-from koja.errors import InputError, check_number
+from koja.errors import check_number
 from koja.hints import command, short
 from koja.recipes.images import album, evaluation
 from koja.recipes.images.augment import augmentations
@@ -58,10 +59,7 @@ class ProGan(LightningModule):
         self._patches: list[list[Patches]] = []
 
     def setup(self, stage: str) -> None:
-        if (precision := self.trainer.precision) != "32-true" and not precision.endswith("-mixed"):
-            raise InputError(
-                f"The GAN keeps float32 weights. Use trainer.precision=32-true or bf16-mixed, not {precision}."
-            )
+        require_float32_weights(self)
         if self.network.classes:
             log.info("%d classes: %s", len(self.network.classes), shown(self.network.classes))
 

@@ -37,13 +37,14 @@ class Corpus:
     @cached_property
     def files(self) -> Splits:
         """A data set on the Hub is a training split without files."""
+        how = self.selection["text_field"], self.reading["encoding"]
         named = {
-            split: named_split(find_splits(expand(path), f"data.{split}_path"), split, expand(path))
+            split: named_split(find_splits(expand(path), *how, f"data.{split}_path"), split, expand(path))
             for split, path in self.named_paths.items()
             if path
         }
         if self.path is not None:
-            return with_named_splits(find_splits(expand(self.path)), named)
+            return with_named_splits(find_splits(expand(self.path), *how), named)
         if self.hub.get("dataset") is not None:
             return {"train": [], **named}
         if not named:

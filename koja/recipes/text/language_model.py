@@ -39,7 +39,10 @@ class LanguageModel:
         if config.is_encoder_decoder or any(name.endswith("ForMaskedLM") for name in config.architectures or ()):
             raise InputError(f"{self.source.name} is no causal language model, which this recipe needs.")
         with torch.random.fork_rng([]):  # it may be first needed in the middle of keyed draws
-            model = self.source.model(config, "AutoModelForCausalLM").eval().requires_grad_(False)
+            model = self.source.model(config, "AutoModelForCausalLM", whole=True).eval().requires_grad_(False)
+        first, second = model(input_ids=torch.tensor([[1, 2, 3], [1, 2, 4]]), use_cache=False).logits[:, :2]
+        if (first - second).abs().max() > 1e-4 * first.abs().max():
+            raise InputError(f"{self.source.name} looks ahead, and this recipe needs a causal language model.")
         fuse_gelu(model)
         return model
 

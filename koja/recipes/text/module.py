@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from koja.data.optimised import ScheduledAdamW
+from koja.data.optimised import ScheduledAdamW, require_float32_weights
 from koja.data.row_cache import progress
 from koja.data.schedule import cut
 from koja.data.step import Step, gather
@@ -66,6 +66,9 @@ class SaeModule(ScheduledAdamW):
         self.last_fired = nn.Buffer(torch.zeros(network.latents, dtype=torch.int64))
         self._tallies: list[Tally] = []
 
+    def setup(self, stage: str) -> None:
+        require_float32_weights(self)
+
     def training_step(self, batch: Tensor) -> Tensor:
         network, tick = self.network, self.step.tick
         coded: Coded = network(inputs := network.standardise(batch))
@@ -119,6 +122,7 @@ class SaeModule(ScheduledAdamW):
         spliced = [windows[index] for index in windows.spread(_SPLICED_TOKENS)]
         return {
             "split": split,
+            **({"selected by": chosen} if (chosen := _selecting(data)) else {}),
             "tokens": windows.tokens,
             **reconstruction_measures(tallies),
             "cross_entropy": {"tokens": sum(map(len, spliced)), **cross_entropies(network, spliced)},
@@ -140,6 +144,10 @@ class SaeModule(ScheduledAdamW):
         lines = [*map(describe, features := self.network.features(count=_SHOWN_FEATURES))]
         lines += ["For more:", f"  {command('features', run, '--search', 'WORD')}"]
         for feature in features[:1]:
-            strength = round(feature.examples[0].activation)
+            strength = f"{feature.examples[0].activation:.3g}"
             lines.append(f"  {command('steer', run, 'It was', '--feature', feature.number, '--strength', strength)}")
         return "\n".join(lines)
+
+
+def _selecting(data: Text) -> str:
+    return ", ".join(f"data.{key}={own}" for key, own in data.corpus.selection.items() if own and key != "text_field")

@@ -12,9 +12,9 @@ from koja.data.loader import one_thread
 from koja.keyed import reseed
 from koja.recipes.text.sources import Texts
 
-_VERSION = 1
+_VERSION = 2
 _MAX_CHARACTERS = 500_000
-_STEPS, _BATCH, _LENGTH, _RATE = 150, 16, 32, 1e-2
+_STEPS, _BATCH, _LENGTH, _RATE = 150, 16, 32, 3e-3
 
 
 def make_small_model(settings: dict[str, Any], texts: Texts) -> Backbone:
@@ -34,6 +34,7 @@ def make_small_model(settings: dict[str, Any], texts: Texts) -> Backbone:
                 batch = torch.cat([starts, ids[places % len(ids)]], 1)
                 logits = model(input_ids=batch[:, :-1]).logits
                 torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten()).backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
                 optimizer.step()
                 optimizer.zero_grad()
         model.save_pretrained(folder)

@@ -1,18 +1,24 @@
 """A user's files as splits of texts."""
 
 import hashlib
+import logging
+import re
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from koja.data.cache import Arrays, cached_arrays
+from koja.data.rejects import Rejects
 from koja.data.splits import SPLITS, Splits, split_of
 from koja.data.table_stream import suffix_of
 from koja.data.texts import arrow
 from koja.data.texts.dataset import TextDataset
-from koja.data.texts.sources import KINDS, text_files
+from koja.data.texts.sources import KINDS, Files, files_below
 from koja.errors import InputError
 
-_NOT_DATA = ("readme", "licen", "notice", "dataset_info", ".", "~$")
+log = logging.getLogger(__name__)
+_NOT_DATA = re.compile(r"(readme|licen[sc]e|notice|dataset_infos?)\.(txt|json)")
+_NAMED_FILES = 5
 
 
 class Texts(NamedTuple):
@@ -28,31 +34,39 @@ class Texts(NamedTuple):
         return cls(dataset, facts["digest"])
 
 
-def find_splits(path: Path, setting: str = "data.path") -> Splits:
-    """A folder has splits if all of its files and subfolders are named as one. Otherwise all is training."""
+def find_splits(path: Path, column: str, encoding: str | None, setting: str = "data.path") -> Splits:
+    """A folder has splits if a file's path names it as training's, or if every one names some split."""
     if not path.is_dir():
         if not path.is_file():
             raise InputError(f"{setting}: there is no file or folder {path}.")
         return {"train": [path]}
-    children = [own for own in sorted(path.iterdir()) if not own.name.lower().startswith(_NOT_DATA)]
-    children = [own for own in children if own.is_dir() or suffix_of(own) in KINDS]
-    if children and all(map(split_of, children)):
-        found = {split: [own for own in children if split_of(own) == split] for split in SPLITS}
-        return {split: [file for own in named for file in _files_in(own)] for split, named in found.items() if named}
-    return {"train": _files_in(path)}
+    found = [own for own in files_below(path) if suffix_of(own) in KINDS and not _NOT_DATA.fullmatch(own.name.lower())]
+    if not found:
+        raise InputError(f"{setting}: {path} holds no file of these kinds: {' '.join(KINDS)}.")
+    has_plain = any(suffix_of(own) == ".txt" for own in found)
+    usable = [own for own in found if not has_plain or _may_hold_text(own, column, encoding)]
+    named = {own: next(filter(None, map(split_of, map(Path, own.relative_to(path).parts))), None) for own in usable}
+    if "train" not in named.values() and not all(named.values()):
+        if tests := [own for own in usable if named[own] == "test"]:
+            log.warning("No file is named as training's, so all are trained on, %s too.", _listed(tests, path))
+        named = dict.fromkeys(usable, "train")
+    if passed_over := [own for own in found if not named.get(own)]:
+        log.warning("Not read, for lack of a split's name or the column %s: %s.", column, _listed(passed_over, path))
+    return {split: files for split in SPLITS if (files := [own for own in usable if named[own] == split])}
 
 
-def _files_in(path: Path) -> list[Path]:
-    """A folder's tables, or else the `.txt` files below it."""
-    if not path.is_dir():
-        return [path]
-    tables = [
-        own
-        for own in sorted(path.iterdir())
-        if KINDS.get(suffix_of(own), "txt") != "txt" and own.is_file() and not own.name.lower().startswith(_NOT_DATA)
-    ]
-    is_plain = any(suffix_of(own) == ".txt" and not own.name.lower().startswith(_NOT_DATA) for own in path.rglob("*"))
-    return tables if tables and not is_plain else text_files(path)
+def _may_hold_text(file: Path, column: str, encoding: str | None) -> bool:
+    """Beside `.txt` files, a table may be only about them."""
+    if suffix_of(file) == ".txt":
+        return True
+    with suppress(InputError), closing(Files([file], encoding=encoding).rows([column], Rejects(""))) as rows:
+        return any(cells[0] is not None for _, cells in rows)
+    return False
+
+
+def _listed(files: list[Path], folder: Path) -> str:
+    more = f" and {len(files) - _NAMED_FILES:,} more" * (len(files) > _NAMED_FILES)
+    return ", ".join(repr(str(own.relative_to(folder))) for own in files[:_NAMED_FILES]) + more
 
 
 def _digest(dataset: TextDataset) -> dict[str, Any]:

@@ -61,13 +61,17 @@ class Windows:
         return np.sort(order[: 1 + np.searchsorted(self.lengths[order].cumsum(), max_tokens)])
 
     def hold_out(self, share: float, max_tokens: int) -> tuple["Windows", "Windows"]:
-        """Whole texts, with their duplicates. Of very few texts, single windows."""
+        """Whole texts, with their duplicates. Of very few texts, or very long ones, single windows."""
+        wanted = min(share * self.tokens, max_tokens)
         groups = np.unique(self.table[:, 2], return_inverse=True)[1]
-        if groups.max() + 1 < _MIN_TEXTS_TO_HOLD_OUT:
+        sizes = np.bincount(groups, self.lengths)
+        sizes[sizes > 2 * wanted] = 0
+        if np.count_nonzero(sizes) < _MIN_TEXTS_TO_HOLD_OUT or sizes.sum() < 2 * wanted:
             groups = numpy_generator("held out").permutation(len(self))
-        reached = np.bincount(groups, self.lengths).cumsum()
-        count = min(1 + np.searchsorted(reached, min(share * self.tokens, max_tokens)), groups.max()) if share else 0
-        return self.select(np.flatnonzero(groups >= count)), self.select(np.flatnonzero(groups < count))
+            sizes = np.bincount(groups, self.lengths)
+        count = min(1 + np.searchsorted(sizes.cumsum(), wanted), groups.max()) if share else 0
+        is_held_out = (groups < count) & (sizes[groups] > 0)
+        return self.select(np.flatnonzero(~is_held_out)), self.select(np.flatnonzero(is_held_out))
 
 
 def cut_windows(texts: Texts, tokenizer: Tokenizer, length: int) -> Windows:

@@ -3,10 +3,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 
+from koja.data.backbones import find_backbone
 from koja.errors import InputError
 from koja.hooks import Hooks, LayerActivationDetector
 from koja.recipes.text.data import Text
+from koja.recipes.text.language_model import LanguageModel
 from koja.recipes.text.schedule import BlockSchedule
 
 LINES = [f"line {number} says " + "something more " * (number % 7) for number in range(60)]
@@ -107,3 +110,41 @@ def test_a_folders_splits_are_found_and_the_test_split_is_not_opened(text, tmp_p
 def test_bad_options_are_named(text, options, words):
     with pytest.raises(InputError, match=words):
         text(**options).spec()
+
+
+def test_one_huge_text_is_not_held_out_whole(text, tmp_path):
+    (path := tmp_path / "skewed.txt").write_text("\n".join([" ".join(LINES * 5), *map(str, range(30))]))
+    train, held_out = text(path).splits
+    assert held_out.tokens / train.tokens == pytest.approx(0.05, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected", "warned"),
+    [
+        ("a.csv deep/b.csv notes.txt about.json README.txt", {"train": "a.csv b.csv notes.txt"}, "about.json"),
+        ("data/train-0.csv data/test-0.csv about.json", {"train": "train-0.csv", "test": "test-0.csv"}, "about.json"),
+        ("essay.txt test.txt", {"train": "essay.txt test.txt"}, "'test.txt' too"),
+    ],
+)
+def test_no_file_of_a_folder_is_passed_over_or_pooled_in_silence(text, tmp_path, caplog, names, expected, warned):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text('{"size": 1}' if name.endswith("json") else "text\nwords")
+    found = text(tmp_path).corpus.files
+    assert {split: " ".join(file.name for file in files) for split, files in found.items()} == expected
+    assert warned in caplog.text
+
+
+@pytest.mark.parametrize(("kind", "words"), [("LlamaModel", "lacks weights"), ("BertLMHeadModel", "looks ahead")])
+def test_a_model_without_a_head_or_that_looks_ahead_is_refused(tmp_path, kind, words):
+    model = getattr(transformers, kind)
+    sizes = {
+        "vocab_size": 9,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    model(model.config_class(**sizes, initializer_range=0.5)).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=words):
+        LanguageModel(find_backbone(str(tmp_path)), 0).model.eval()
