@@ -44,8 +44,9 @@ def check_number(
     below: float | None = None,
 ) -> None:
     """Refuse `value` unless it is a finite number within the given bounds."""
+    kind: type[Any] = Integral if whole else Real  # NumPy's numbers too
     if (
-        isinstance(value, Integral if whole else Real)
+        isinstance(value, kind)
         and not isinstance(value, bool)
         and math.isfinite(value)
         and (at_least is None or value >= at_least)

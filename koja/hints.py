@@ -33,4 +33,21 @@ def expand(path: str | os.PathLike[str]) -> Path:
 
 def printable(text: str) -> str:
     """With control characters escaped, so that a user's text cannot steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def printed(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return printable(str(value))
+
+
+def printed_seconds(seconds: object) -> str:
+    if not isinstance(seconds, int | float) or not 0 <= seconds < 1e12:
+        return ""
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

@@ -10,11 +10,13 @@ from koja.files import open_own
 
 
 class _Console(logging.Handler):
+    label = ""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         with suppress(OSError):  # a closed terminal or pipe must not stop a run
             # Looked up each time, since the progress bar swaps sys.stderr to keep itself at the bottom.
-            print(prefix + self.format(record), file=sys.stderr, flush=True)
+            print(f"{self.label}{prefix}{self.format(record)}\n", end="", file=sys.stderr, flush=True)
 
 
 class _RunLog(logging.Handler):
@@ -45,6 +47,12 @@ def start() -> None:
     logging.getLogger().addHandler(_console)
     logging.getLogger().addHandler(_run_log)
     logging.getLogger("koja").setLevel(logging.DEBUG)
+
+
+def start_afresh(label: str) -> None:
+    """For a sweep's job, whose log is not the sweep's. `label` tells its lines from those of jobs beside it."""
+    _run_log.pending.clear()
+    _console.label = f"[{label}] " if label else ""
 
 
 def keep_quiet() -> None:

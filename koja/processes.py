@@ -34,3 +34,7 @@ def end_children() -> None:
     for child in multiprocessing.active_children():
         child.kill()
         child.join()
+
+
+def cores_here() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 VERBS = {
     "train": ("koja.cli.train", "Train a model, or go on with a run."),
     "inspect": ("koja.cli.inspect", "Show the data that train would see, and what it leaves out."),
-    "runs": ("koja.cli.runs", "List runs."),
+    "runs": ("koja.cli.runs", "Rank runs by their main metric."),
+    "report": ("koja.cli.report", "Write the report.html of a run or a sweep."),
     "evaluate": ("koja.cli.evaluate", "Measure a run's model."),
     "translate": ("koja.recipes.names.translate_command", "Give Korean names a Japanese counterpart, and back."),
     "parse": ("koja.recipes.ud.parse_command", "Parse text into CoNLL-U."),

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from koja.hints import printable
+from koja.hints import printed
 
 
 def print_facts(facts: Mapping[str, Any], indent: str = "") -> None:
@@ -13,11 +13,3 @@ def print_facts(facts: Mapping[str, Any], indent: str = "") -> None:
             print_facts(value, indent + "  ")
         else:
             print(f"{indent}{label:{width}}  {printed(value)}")
-
-
-def printed(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    if isinstance(value, int) and not isinstance(value, bool):
-        return f"{value:,}"
-    return printable(str(value))

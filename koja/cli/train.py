@@ -1,10 +1,11 @@
+import os
 from argparse import ArgumentParser, Namespace
 
 from koja.hints import expand
-from koja.runs.folder import to_yaml
+from koja.runs.folder import SWEEP_FILE, to_yaml
 from koja.training.config import Request
 from koja.training.launch import train
-from koja.training.overrides import parse, parse_sweep
+from koja.training.overrides import key_of, parse
 from koja.training.plan import make_plan
 
 
@@ -21,15 +22,26 @@ def add_config_dir(parser: ArgumentParser) -> None:
 def add_config_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="in Hydra's grammar")
     add_config_dir(parser)
-    parser.add_argument("--multirun", "-m", action="store_true", help="run every combination of KEY=A,B,... in turn")
-    groups = ("data", "model", "experiment", "trainer", "logger")
+    parser.add_argument(
+        "--multirun", "-m", action="store_true", help="sweep: every combination of KEY=A,B, or a search of intervals"
+    )
+    groups = ("data", "model", "experiment", "trainer", "logger", "sweep")
     parser.epilog = "choices:\n" + "\n".join(f"  {group}={'|'.join(Request().options(group))}" for group in groups)
 
 
 def request_of(arguments: Namespace) -> Request:
     """Of a sweep, its first job."""
-    overrides = [parse_sweep(text)[0] if arguments.multirun else parse(text) for text in arguments.overrides]
-    return Request(overrides, arguments.config_dir)
+    if not _is_sweep(arguments):
+        return Request([*map(parse, arguments.overrides)], arguments.config_dir)
+    from koja.training.sweep import first_request
+
+    return first_request(arguments.overrides, arguments.config_dir)
+
+
+def _is_sweep(arguments: Namespace) -> bool:
+    resumed = [parse(text).value for text in arguments.overrides if key_of(text) == "resume"]
+    resumes_one = any(os.path.isfile(expand(str(folder)) / SWEEP_FILE) for folder in resumed)  # noqa: PTH113 (never raises)
+    return arguments.multirun or resumes_one or "sweep" in map(key_of, arguments.overrides)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -42,7 +54,7 @@ def run(arguments: Namespace) -> int:
     if arguments.cfg:
         print(to_yaml(make_plan(request_of(arguments)).config), end="")
         return 0
-    if arguments.multirun:
+    if _is_sweep(arguments):
         from koja.training.sweep import sweep
 
         return sweep(arguments.overrides, arguments.config_dir)

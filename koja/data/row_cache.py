@@ -22,6 +22,7 @@ from koja.data.cache import cache_root, digest
 from koja.data.loader import one_thread
 from koja.data.rows import Row
 from koja.files import write_text, writing
+from koja.processes import cores_here
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -129,8 +130,7 @@ def _append(folder: Path, state: dict[str, Any], made: Iterable[list[Row]], adva
 
 def in_parallel(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
     """Like `Executor.map`, but only a few results ahead of their reader."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = min(cores, _MAX_THREADS)
+    threads = min(cores_here(), _MAX_THREADS)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[T]] = deque()
     try:

@@ -4,6 +4,7 @@ import errno
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +23,9 @@ FORMAT = 1
 OUTPUTS = Path("outputs")
 WEIGHTS = "model.safetensors"
 BLUEPRINT = "model.json"
+SWEEP_FILE = "sweep.json"
+SHARED_STAGE1 = "shared-stage1"
+"""Within a sweep's folder."""
 MAX_CONFIG_BYTES = 1 << 20
 _LOCK_PATIENCE_SECONDS = 2
 
@@ -32,6 +36,7 @@ class Run:
         self.config_file = self.path / "config.yaml"
         self.summary_file = self.path / "summary.json"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.view_file = self.path / "view.json"
         self.log_file = self.path / "train.log"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
@@ -40,6 +45,10 @@ class Run:
 
     def exists(self) -> bool:
         return os.path.isfile(self.summary_file)  # noqa: PTH113 (Path.is_file raises where access is denied)
+
+    def has_started(self) -> bool:
+        """False too for the mere record of a sweep's job that was refused."""
+        return self.exists() and not self.summary().get("was_refused")
 
     def is_finished(self) -> bool:
         """And its model is whole, so that there is nothing left to do."""
@@ -59,11 +68,12 @@ class Run:
         summary = {**(self.summary() if self.exists() else {"format": FORMAT}), **changes}
         write_text(self.summary_file, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
 
-    def config(self) -> dict[str, Any]:
+    def config(self, blocks: dict[bytes, Any] | None = None) -> dict[str, Any]:
+        """`blocks` remembers what was parsed, for a reader of many configs that changes none."""
         try:
             if self.config_file.stat().st_size > MAX_CONFIG_BYTES:
                 raise InputError(f"{self.config_file} is larger than {MAX_CONFIG_BYTES:,} bytes.")
-            config = yaml.load(self.config_file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+            config = _load_yaml(self.config_file.read_bytes(), blocks)
         except (OSError, yaml.YAMLError, RecursionError) as error:
             raise InputError(f"Cannot read {self.config_file}: {error}") from error
         return check_resolved(config, self.config_file)
@@ -140,6 +150,19 @@ class Run:
                     return False
                 raise
         return True
+
+
+def _load_yaml(content: bytes, blocks: dict[bytes, Any] | None = None) -> Any:
+    """Parsing is most of the time of a listing, and most top-level keys read the same in all of a folder's runs."""
+    if blocks is not None:
+        with suppress(yaml.YAMLError, TypeError, ValueError):  # as from an alias of another block's
+            config: dict[str, Any] = {}
+            for block in filter(None, re.split(rb"(?m)^(?=\w+:\s)", content)):
+                if block not in blocks:
+                    blocks[block] = _load_yaml(block)
+                config.update(blocks[block])
+            return config
+    return yaml.load(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 def runs_under(folder: Path) -> Iterator[Run]:

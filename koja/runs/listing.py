@@ -1,40 +1,162 @@
-"""The table that `koja runs` prints."""
+"""Runs side by side, the best first: for `koja runs`, and for a sweep's ranking and report."""
 
+import json
 import logging
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from koja.errors import InputError
-from koja.runs.folder import Run, flatten, runs_under
+from koja.hints import command, printed, printed_seconds, short
+from koja.runs.folder import SHARED_STAGE1, SWEEP_FILE, Run, flatten, read_versioned_json, runs_under
 
 log = logging.getLogger(__name__)
+PRUNED = "Pruned"
+_MAX_KEYS_SHOWN = 8
+_FOLLOW_THE_SEED = ("seed", "stage1.seed", "stage1.run")
+_NEVER_COMPARED = ("run_dir", "trainer.enable_progress_bar")
+
+
+@dataclass
+class Listed:
+    run: Run
+    summary: dict[str, Any]
+    differs: dict[str, Any]
+    """Its values of the keys on which the runs disagree."""
+
+    @property
+    def metric(self) -> str | None:
+        return _mapping(self.summary.get("main_metric")).get("name")
+
+    @property
+    def higher_is_better(self) -> bool:
+        return bool(_mapping(self.summary.get("main_metric")).get("higher_is_better"))
+
+    @property
+    def value(self) -> float | None:
+        """The main metric's latest, which is that of the weights in `model/`."""
+        value = _mapping(self.summary.get("metrics")).get(str(self.metric))
+        return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.summary.get("status") == "finished"
+
+    @property
+    def status(self) -> str:
+        return "pruned" if str(self.summary.get("reason")).startswith(PRUNED) else str(self.summary.get("status"))
+
+    def plain(self) -> dict[str, Any]:
+        return {"path": str(self.run.path), **self.summary, "differs": self.differs}
+
+
+class SeedGroup(NamedTuple):
+    runs: list[Listed]
+    mean: float
+    deviation: float
 
 
 def list_runs(folder: Path) -> list[dict[str, Any]]:
     """Each run's summary, with its `path` and, under `differs`, its values of the keys on which the runs disagree."""
+    return [listed.plain() for listed in listed_runs(folder)]
+
+
+def listed_runs(folder: Path, *, stage1: bool = True) -> list[Listed]:
+    """By metric; finished ones first, and then by its value. Without `stage1`, a sweep's shared stages are left out."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
-    summaries, configs = [], []
+    runs, configs, blocks = [], [], dict[bytes, Any]()
     for run in runs_under(folder):
+        if not stage1 and run.path.parent.name == SHARED_STAGE1:
+            continue
         try:
-            summary, config = _current_summary(run), flatten(run.config())
+            listed, config = Listed(run, current_summary(run), {}), flatten(run.config(blocks))
         except InputError as error:
             log.warning("%s", error)
             continue
-        summaries.append(summary)
-        configs.append({key: value for key, value in config.items() if key != "run_dir"})
-    shared = [key for key in configs[0] if all(key in config for config in configs)] if configs else []
-    differing = [key for key in shared if any(config[key] != configs[0][key] for config in configs)]
-    return [
-        {**summary, "differs": {key: config[key] for key in differing}}
-        for summary, config in zip(summaries, configs, strict=True)
-    ]
+        runs.append(listed)
+        configs.append(config)
+    # A job that failed on its config has only the keys that were typed.
+    whole = [config for config in configs if "checkpoint.keep" in config] or configs
+    shared = [key for key in whole[0] if all(key in config for config in whole)] if whole else []
+    keys = [key for key in shared if any(config.get(key, whole[0][key]) != whole[0][key] for config in configs)]
+    for listed, config in zip(runs, configs, strict=True):
+        listed.differs = {key: config.get(key) for key in keys if key not in _NEVER_COMPARED}
+    return sorted(
+        runs, key=lambda own: (own.value is None, str(own.metric), not own.is_finished, _loss(own, own.value))
+    )
 
 
-def _current_summary(run: Run) -> dict[str, Any]:
+def current_summary(run: Run) -> dict[str, Any]:
     summary = run.summary()
     if summary.get("status") == "running" and not run.is_locked():
         summary = run.summary()  # it may have ended in between
         if summary["status"] == "running":
             summary |= {"status": "interrupted", "reason": "Killed without notice."}
-    return {"path": str(run.path), **summary}
+    return summary
+
+
+def over_seeds(runs: Sequence[Listed]) -> list[SeedGroup]:
+    """Finished runs that differ in nothing but their seed, the best mean first."""
+    alike: dict[str, dict[Any, Listed]] = {}
+    for own in runs:
+        if own.is_finished and own.value is not None and "seed" in own.differs:
+            others = {key: value for key, value in own.differs.items() if key not in _FOLLOW_THE_SEED}
+            alike.setdefault(json.dumps([own.metric, others]), {}).setdefault(str(own.differs["seed"]), own)
+    groups = []
+    for members in (list(seeds.values()) for seeds in alike.values() if len(seeds) > 1):
+        mean = statistics.fmean(values := [own.value or 0.0 for own in members])
+        groups.append(SeedGroup(members, mean, math.sqrt(sum((own - mean) ** 2 for own in values) / (len(values) - 1))))
+    return sorted(groups, key=lambda group: (str(group.runs[0].metric), _loss(group.runs[0], group.mean)))
+
+
+def shown_keys(runs: Sequence[Listed]) -> list[str]:
+    keys = sorted(runs[0].differs, key=lambda key: (not key.startswith("choices."), key in _FOLLOW_THE_SEED))
+    return keys[:_MAX_KEYS_SHOWN]
+
+
+def ranking(runs: Sequence[Listed], within: Path | None = None) -> str:
+    """As tables of text. Runs are named from `within`, or else from the current folder."""
+    keys = shown_keys(runs)
+    titles = {key: key.removeprefix("choices.") for key in keys}
+    rows: list[list[Any]] = [["run", "status", "ticks", "time", *titles.values(), "main metric"]]
+    for own in runs:
+        name = short(own.run.path) if within is None else own.run.path.relative_to(within.absolute())
+        progress = own.status, own.summary.get("ticks"), printed_seconds(own.summary.get("seconds"))
+        score = "" if own.value is None else f"{own.metric} {printed(own.value)}"
+        rows.append([name, *progress, *(own.differs[key] for key in keys), score])
+    if not (groups := over_seeds(runs)):
+        return _aligned(rows)
+    keys = [key for key in keys if key not in _FOLLOW_THE_SEED]
+    means: list[list[Any]] = [[*map(titles.get, keys), "seeds", "mean ± standard deviation"]]
+    for members, mean, deviation in groups:
+        score = f"{members[0].metric} {printed(mean)} ± {deviation:.2g}"
+        means.append([*(members[0].differs[key] for key in keys), len(members), score])
+    return f"{_aligned(rows)}\n\n{_aligned(means)}"
+
+
+def best_command(folder: Path, best: Listed) -> str | None:
+    """The command that repeats a finished job of the sweep in `folder`."""
+    if not (folder / SWEEP_FILE).is_file() or not best.is_finished or best.value is None:
+        return None
+    arguments = _mapping(read_versioned_json(folder / SWEEP_FILE).get("jobs")).get(best.run.path.name)
+    return command("train", *arguments) if isinstance(arguments, list) else None
+
+
+def _aligned(rows: list[list[Any]]) -> str:
+    from rich.cells import cell_len, set_cell_size
+
+    cells = [[*map(printed, row)] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells)
+
+
+def _loss(run: Listed, value: float | None) -> float:
+    return (value or 0) * (-1 if run.higher_is_better else 1)
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}

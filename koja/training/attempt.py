@@ -14,19 +14,23 @@ from torch import nn
 from koja import logs
 from koja.errors import InputError
 from koja.hints import short
+from koja.reports.pages import refresh_run_report
 from koja.runs import checkpoints
 from koja.runs.checkpoints import Checkpoint
 from koja.runs.folder import Run
 from koja.runs.model import Blueprint, check_blueprint, export, load_with_blueprint
 from koja.runs.targets import foreign_packages
+from koja.trackers import Trackers, check_installed
 from koja.training.clock import TickClock
 from koja.training.export_check import ExportCheck
 from koja.training.identity import check_continuation, identify
 from koja.training.journal import Journal
 from koja.training.micro_batches import MicroBatchRunner
+from koja.training.outcome import Outcome
 from koja.training.plan import Plan, choose_checkpoint, default_folder, say_finished
 from koja.training.pretrained import LeaveOutPretrained
 from koja.training.ranks import Ranks
+from koja.training.reporting import Reporter
 from koja.training.saver import Saver, main_metric
 from koja.training.signals import StopSignals
 from koja.training.stages import Stage, check_stages, open_stages
@@ -53,6 +57,7 @@ class Attempt:
         torch.set_num_threads(self.config["threads"])
         self.plan.check_trust()
         check_stages(self.config)
+        check_installed(self.config["logger"])
         checkpoint = self.ranks.from_leader(self._claim)
         stages = open_stages(self.config, None if checkpoint is None else checkpoint.state["pins"])
         self.identity = identify(self.config, stages)
@@ -65,27 +70,43 @@ class Attempt:
         run = Run(self.ranks.from_leader(lambda: self._open_folder(stages, checkpoint, metric).path))
         self.config["run_dir"] = str(run.path)
         on_open(run)
+        trackers = Trackers(run, self.config if self.ranks.is_leader else {"logger": {}})
+        try:
+            words = self._fit_and_export(run, remaining, stage1, checkpoint, trackers)
+        except BaseException as error:
+            trackers.close(Outcome.of(error).status)
+            raise
+        trackers.close("finished")
+        return words
+
+    def _fit_and_export(
+        self, run: Run, stages: list[Stage], stage1: Trained | None, checkpoint: Checkpoint | None, trackers: Trackers
+    ) -> str:
         journal = Journal(
             run,
             writes=self.ranks.is_leader,
             shows_progress=self.config["trainer"].get("enable_progress_bar") is not False,
             latest={} if checkpoint is None else checkpoint.state["metrics"],
+            on_row=trackers.log,
         )
-        for stage in remaining:
+        reporter = Reporter(journal, self.ranks)
+        for stage in stages:
             resumed = checkpoint if checkpoint is not None and checkpoint.state["stage"] == stage.name else None
-            module, network, blueprint = self._fit(stage, stage1, resumed, journal)
+            module, network, blueprint = self._fit(stage, stage1, resumed, journal, reporter)
             stage1 = network, blueprint
 
         def finish() -> str:
             export(network, blueprint, run.model)
+            reporter.store_view(module, stage.data)
             journal.summarise(status="finished", reason=None, ticks=stage.tick(stage.data.position))
-            log.info("Finished. The model is in %s.", short(run.model))
+            refresh_run_report(run)
+            log.info("Finished. The model is in %s, and report.html beside it.", short(run.model))
             return _closing_words(module, stage, run)
 
         return self.ranks.from_leader(finish)
 
     def _claim(self) -> Checkpoint | None:
-        if self._run is not None and self._run.exists():
+        if self._run is not None and self._run.has_started():
             self._run.lock()
             self._existed = True
         return choose_checkpoint(self.plan)
@@ -129,7 +150,7 @@ class Attempt:
     def _open_folder(self, stages: list[Stage], checkpoint: Checkpoint | None, metric: dict[str, Any]) -> Run:
         run = self._run = self._run or Run(default_folder(self.config))
         run.lock()
-        if run.exists() and not self._existed:
+        if run.has_started() and not self._existed:
             raise InputError(
                 f"Another process started a run in {run.path} meanwhile. Repeat the command to go on with it."
             )
@@ -138,6 +159,7 @@ class Attempt:
         earlier = run.summary() if self._existed else {}
         report = stages[-1].data.report()
         run.update_summary(
+            **{"was_refused": False} if run.exists() and not self._existed else {},
             status="running",
             reason=None,
             recipe=self.config["recipe"],
@@ -158,6 +180,7 @@ class Attempt:
         run.rewind_metrics(tick, run if self.plan.source_dir is None else Run(self.plan.source_dir))
         if checkpoint is not None:
             checkpoints.adopt(checkpoint, run)
+        refresh_run_report(run)
         for rejects in report.left_out:
             if rejects.count:
                 log.warning("%s", rejects)
@@ -175,7 +198,7 @@ class Attempt:
         )
 
     def _fit(
-        self, stage: Stage, stage1: Trained | None, checkpoint: Checkpoint | None, journal: Journal
+        self, stage: Stage, stage1: Trained | None, checkpoint: Checkpoint | None, journal: Journal, reporter: Reporter
     ) -> tuple[LightningModule, nn.Module, Blueprint]:
         blueprint = stage.blueprint(None if stage1 is None else stage1[1])
         module, network = self._built or stage.build(blueprint, None if stage1 is None else stage1[0])
@@ -200,7 +223,7 @@ class Attempt:
             deadline=self.deadline,
         )
         pretrained = LeaveOutPretrained(module, state.get("pretrained"))
-        trainer = make_trainer(self.config, stage, runner, [ExportCheck(network), clock, saver, pretrained])
+        trainer = make_trainer(self.config, stage, runner, [ExportCheck(network), reporter, clock, saver, pretrained])
         try:
             trainer.fit(module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True)
         except MisconfigurationException as error:

@@ -39,7 +39,7 @@ class Request:
         return next((override.value for override in reversed(self.overrides) if override.key == key), None)
 
     def options(self, group: str) -> list[str]:
-        return sorted({path.stem for folder in self._folders() for path in (folder / group).glob("*.yaml")})
+        return sorted({path.stem for folder in self.folders() for path in (folder / group).glob("*.yaml")})
 
     def make_recipe_importable(self) -> None:
         """A user's recipe may lie in `--config-dir`, beside it, or in the current folder."""
@@ -68,7 +68,7 @@ class Request:
             config["choices"][choice.key] = choice.value
         return self._finish(config)
 
-    def _folders(self) -> list[Path]:
+    def folders(self) -> list[Path]:
         return [CONF] if self.config_dir is None else [CONF, self.config_dir]
 
     def _choices(self) -> list[Override]:

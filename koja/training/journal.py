@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,16 @@ _SUMMARY_SECONDS = 10
 
 
 class Journal:
-    def __init__(self, run: Run, *, writes: bool, shows_progress: bool, latest: Mapping[str, float | None]) -> None:
+    def __init__(
+        self,
+        run: Run,
+        *,
+        writes: bool,
+        shows_progress: bool,
+        latest: Mapping[str, float | None],
+        on_row: Callable[[dict[str, Any]], None] = lambda row: None,
+    ) -> None:
+        self._on_row = on_row
         self.run = run
         self.writes = writes
         self.latest = dict(latest)
@@ -53,6 +62,7 @@ class Journal:
         if not self.writes:
             return
         self.run.append_metrics({"tick": tick, **row})
+        self._on_row({"tick": tick, **row})
         if self._progress is not None:
             self._progress.show({name: self.latest[name] for name in on_bar if name in self.latest})
         if validated:

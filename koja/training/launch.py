@@ -43,8 +43,8 @@ class _Start:
         return None if seconds is None else self.began + seconds
 
 
-def train(request: Request) -> int:
-    """Returns the exit code."""
+def train(request: Request, cores: int | None = None) -> int:
+    """Returns the exit code. Unless `threads` is set, this node's ranks divide `cores` among them."""
     start = _Start()
     # Before torch is imported. Threads that spin make a run several times slower when anything else wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -58,7 +58,7 @@ def train(request: Request) -> int:
         say_finished(plan.run_dir)
         return 0
     own = [ranks] if ranks is not None else _own_ranks(plan)
-    _settle_threads(plan, own[0].local_size)
+    _settle_threads(plan, own[0].local_size, cores or _DEFAULT_THREADS_PER_NODE)
     if ranks is None and own[0].size > 1:
         from koja.training.supervisor import supervise
 
@@ -108,7 +108,7 @@ def _own_ranks(plan: Plan) -> list[Ranks]:
     return [replace(first, rank=int(node) * count + local, local_rank=local) for local in range(count)]
 
 
-def _settle_threads(plan: Plan, ranks_here: int) -> None:
+def _settle_threads(plan: Plan, ranks_here: int, cores: int) -> None:
     config = plan.config
     if config["threads"] is None:
-        config["threads"] = 1 if config["bitwise"] else max(1, _DEFAULT_THREADS_PER_NODE // ranks_here)
+        config["threads"] = 1 if config["bitwise"] else max(1, cores // ranks_here)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from koja import logs
 from koja.errors import KojaError
+from koja.reports.pages import refresh_run_report
 from koja.runs.folder import Run
 from koja.training.plan import Plan
 from koja.training.signals import Stopped
@@ -47,6 +48,7 @@ def conclude(outcome: Outcome, plan: Plan, run: Run | None) -> int:
             logs.write_to(run.log_file, backlog=False)
             if run.summary()["status"] == "running":
                 run.update_summary(status=outcome.status, reason=outcome.message)
+                refresh_run_report(run)
     if outcome.status == "interrupted":
         log.info("%s", outcome.message + (f" Resume with:\n  {plan.resume_command(run)}" if run is not None else ""))
     else:

@@ -2,11 +2,14 @@
 
 import difflib
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
 from koja.errors import InputError, suggest
@@ -14,6 +17,8 @@ from koja.runs.folder import flatten
 
 SPLIT_KEYS = ("data.train_path", "data.dev_path", "data.test_path")
 PATH_KEYS = ("data.path", *SPLIT_KEYS, "run_dir", "resume", "stage1.run", "stage1.data.path", "hydra.sweep.dir")
+MAX_VALUES = 10_000
+_FUNCTIONS = ("range", "choice", "interval", "glob", "sort", "shuffle", "tag", "int", "float")
 _ALIASES = {"hydra.run.dir": "run_dir"}
 
 
@@ -23,6 +28,35 @@ class Override:
     value: Any
     action: Literal["set", "add", "delete"] = "set"
 
+    def __str__(self) -> str:
+        """As it could be typed."""
+        if self.action == "delete":
+            return f"~{self.key}"
+        head = "+" * (self.action == "add") + self.key
+        with suppress(InputError):
+            if isinstance(self.value, str) and parse_sweep(f"{head}={self.value}") == [self]:
+                return f"{head}={self.value}"
+        return f"{head}={self.quoted_value()}"
+
+    def quoted_value(self) -> str:
+        return _quoted(self.value)
+
+
+class Interval(NamedTuple):
+    """For a search. Its ends are whole only under `int(...)`."""
+
+    override: Override
+    low: Any
+    high: Any
+    is_log: bool
+
+    def at(self, value: float) -> Override:
+        return replace(self.override, value=value)
+
+
+def key_of(argument: str) -> str:
+    return _blank(argument).key
+
 
 def parse(argument: str) -> Override:
     choices = parse_sweep(argument, split_paths=False)
@@ -31,25 +65,69 @@ def parse(argument: str) -> Override:
     return choices[0]
 
 
-def parse_sweep(argument: str, *, split_paths: bool = True) -> list[Override]:
-    """One override for each value that `argument` gives."""
-    head, equals, text = argument.partition("=")
+def parse_sweep(
+    argument: str, *, split_paths: bool = True, options: Callable[[str], list[str]] = lambda group: []
+) -> list[Override]:
+    """One override for each value that `argument` gives. `options` lists a config group, for `glob`."""
+    blank, text = _blank(argument), argument.partition("=")[2]
+    if blank.action == "delete":
+        return [blank]
+    if (parsed := _parsed(argument)) is None:
+        values: Any = text.split(",") if split_paths else [text]
+    elif parsed.is_interval_sweep():
+        raise InputError(f"{argument} is a range to search. Add -m.")
+    elif parsed.value_type == ValueType.GLOB_CHOICE_SWEEP:
+        values = parsed._value.filter(options(blank.key.partition("@")[0]))
+    else:
+        values = (
+            [*itertools.islice(parsed.sweep_iterator(), MAX_VALUES + 1)]
+            if parsed.is_sweep_override()
+            else [parsed.value()]
+        )
+    if not 0 < len(values) <= MAX_VALUES:
+        raise InputError(f"{argument} must give from 1 to {MAX_VALUES:,} values.")
+    return [replace(blank, value=_plain(value)) for value in values]
+
+
+def parse_interval(argument: str) -> Interval | None:
+    if (parsed := _parsed(argument)) is None or not parsed.is_interval_sweep():
+        return None
+    sweep = parsed.value()
+    interval = Interval(_blank(argument), sweep.start, sweep.end, "log" in sweep.tags)
+    if not interval.low < interval.high < math.inf or interval.low <= (0 if interval.is_log else -math.inf):
+        raise InputError(f"{argument} must rise between finite ends, and with the tag log start above 0.")
+    return interval
+
+
+def _blank(argument: str) -> Override:
+    head, equals, _ = argument.partition("=")
     key = head.lstrip("+~").strip()
     if not key or not (equals or head.startswith("~")):
         raise InputError(f"{argument!r} is not of the form key=value.")
-    blank = Override(_ALIASES.get(key, key), None, "delete" if head[0] == "~" else "add" if head[0] == "+" else "set")
-    if blank.action == "delete":
-        return [blank]
-    is_quoted = text[:1] in ("'", '"')
-    if blank.key not in PATH_KEYS or is_quoted or text == "null":
-        try:
-            parsed = OverridesParser.create().parse_override(f"key={text}")
-            values = list(parsed.sweep_iterator()) if parsed.is_sweep_override() else [parsed.value()]
-            return [replace(blank, value=_plain(value)) for value in values]
-        except HydraException as error:
-            if text.startswith(("[", "{", "range(", "choice(", "interval(", "glob(", "sort(", "shuffle(", "tag(")):
-                raise InputError(f"Cannot read {argument}: {str(error).splitlines()[0]}") from None
-    return [replace(blank, value=value) for value in (text.split(",") if split_paths else [text])]
+    return Override(_ALIASES.get(key, key), None, "delete" if head[0] == "~" else "add" if head[0] == "+" else "set")
+
+
+def _parsed(argument: str) -> Any:
+    """Hydra's reading of the value, or None if it is to be taken as it was typed."""
+    text = argument.partition("=")[2]
+    if key_of(argument) in PATH_KEYS and not text.startswith(("'", '"', "choice(")) and text != "null":
+        return None
+    try:
+        return OverridesParser.create().parse_override(f"key={text}")
+    except HydraException as error:
+        if text.startswith(("[", "{", *(f"{name}(" for name in _FUNCTIONS))):
+            raise InputError(f"Cannot read {argument}: {str(error).splitlines()[0]}") from None
+    return None
+
+
+def _quoted(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_quoted, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_quoted(own)}" for key, own in value.items()) + "}"
+    if isinstance(value, str):
+        return QuotedString(value, Quote.single).with_quotes()
+    return "null" if value is None else repr(value).lower()
 
 
 def combinations(arguments: Sequence[str]) -> list[list[Override]]:

@@ -101,7 +101,8 @@ def _with_existing_run(plan: Plan) -> Plan:
     if not run.exists():
         _refuse_foreign_folder(run)
         return plan
-    run.summary()  # refuses a newer format
+    if not run.has_started():  # which also refuses a newer format
+        return plan
     if plan.source_dir is None or not plan.source_dir.samefile(run.path):
         # A branch whose command is repeated goes on from its own checkpoints.
         if not any(run.checkpoints.glob("*.ckpt")) and (plan.source_dir or plan.checkpoint_file):

@@ -3,6 +3,7 @@
 import re
 from datetime import timedelta
 from fnmatch import fnmatchcase
+from functools import cache
 from typing import Any
 
 from koja.errors import InputError, check_number, suggest
@@ -132,13 +133,18 @@ def time_limit_seconds(max_time: Any) -> float | None:
     return seconds
 
 
+@cache
+def may_change(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE)
+
+
 def refuse_changes(stored: dict[str, Any], wanted: dict[str, Any], where: object) -> None:
     """Refuse, naming them all, the differences that would change a run's result."""
     before, after = flatten(stored), flatten(wanted)
     differences = [
         f"  {key}: {before.get(key)!r} in the run, {after.get(key)!r} now"
         for key in {**before, **after}
-        if before.get(key) != after.get(key) and not any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE)
+        if before.get(key) != after.get(key) and not may_change(key)
     ]
     if differences:
         raise InputError(

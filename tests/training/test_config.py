@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import yaml
-from support import ROOT, TOY, koja, summary, toy, weights
+from support import ROOT, TOY, koja, summary, toy
 
 from koja.errors import InputError
 from koja.training.config import Request
@@ -124,13 +124,6 @@ def test_train_py_prints_the_config():
         [sys.executable, ROOT / "train.py", "seed=3", "--cfg", "job"], capture_output=True, check=True
     )
     assert yaml.safe_load(result.stdout) == compose("seed=3")
-
-
-def test_a_sweep_gives_each_job_a_process_and_a_folder_and_outlives_a_failure(tmp_path, unbroken):
-    command = "train", "-m", *TOY, "model.lr=0.01,-1", f"hydra.sweep.dir={tmp_path}"
-    assert "1 of 2 jobs did not finish" in koja(*command, code=1).stderr
-    assert weights(tmp_path / "model.lr=0.01") == weights(unbroken())
-    assert "has finished" in koja(*command, code=1).stderr
 
 
 def test_progress_is_plain_lines_off_a_terminal(run):

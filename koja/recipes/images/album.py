@@ -1,5 +1,6 @@
 """A run's `samples/`: a grid from the same latents at each validation, and an animation of them all."""
 
+import io
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,6 +36,13 @@ def grids(run: Path) -> list[tuple[int, int, Path]]:
     """Each one's tick, resolution and file, oldest first."""
     matches = ((re.fullmatch(r"tick-(\d+)-(\d+)px", file.stem), file) for file in (run / FOLDER).glob("*.png"))
     return sorted((int(match[1]), int(match[2]), file) for match, file in matches if match)
+
+
+def as_png(file: Path) -> bytes:
+    """Through the decoder, so that a link in a stranger's run cannot copy some other file into its report."""
+    with Image.open(file, formats=["PNG"]) as grid:
+        grid.save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
 
 
 def _frames(found: list[tuple[int, int, Path]]) -> Iterator[Image.Image]:

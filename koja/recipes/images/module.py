@@ -11,6 +11,7 @@ import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor, nn
 
+from koja import views
 from koja.data.optimised import require_float32_weights
 from koja.data.rejects import shown
 from koja.data.step import Step, gather
@@ -80,7 +81,7 @@ class ProGan(LightningModule):
             "critic": partial(self.critic_loss, step=step.index),
             "generator": self.generator_loss,
         }
-        for optimizer, (name, loss_of) in zip(self.optimizers(), turns.items(), strict=True):  # type: ignore[arg-type]
+        for optimizer, (name, loss_of) in zip(self.optimizers(), turns.items(), strict=True):
             player: nn.Module = getattr(self, name)
             optimizer.zero_grad()
             for batch in step.micro_batches():
@@ -126,6 +127,11 @@ class ProGan(LightningModule):
 
     def evaluate(self, data: Images, is_training_data: bool, folder: Path) -> dict[str, Any]:
         return evaluation.evaluate(self.network, data, folder)
+
+    def view(self, data: Images) -> list[views.Section]:
+        latest = {size: (tick, file) for tick, size, file in album.grids(Path(self.trainer.default_root_dir))}
+        pngs = [(f"{size} px, after {tick:,} images", album.as_png(file)) for size, (tick, file) in latest.items()]
+        return [views.pictures("Samples by stage", pngs, "The averaged generator, from the same latents.")] * bool(pngs)
 
     def showcase(self, data: Images, run: str) -> str:
         animation = Path(run, album.FOLDER, album.ANIMATION)

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from koja import views
 from koja.data.optimised import ScheduledAdamW
 from koja.data.schedule import cut
 from koja.errors import InputError, check_number
@@ -12,10 +14,11 @@ from koja.hints import command
 from koja.recipes.names.autoencoders import Autoencoders, on_sphere
 from koja.recipes.names.data import NameTables
 from koja.recipes.names.measures import reconstructed, share
-from koja.recipes.names.records import NameBatch
+from koja.recipes.names.records import VALIDATION, NameBatch
 from koja.recipes.names.spelling import TITLES
 from koja.recipes.names.tokens import MASK, UNKNOWN
 
+_SHOWN_NAMES = 5
 _EVALUATION_BATCH = 512
 
 
@@ -70,6 +73,15 @@ class AutoencoderModule(ScheduledAdamW):
 
     def evaluate(self, data: NameTables, is_training_data: bool) -> dict[str, Any]:
         return measure_reconstruction(self.network, data, is_training_data)
+
+    def view(self, data: NameTables) -> list[views.Section]:
+        rows = []
+        for language, records in data.records.items():
+            chosen = np.concatenate([records.first_rows(VALIDATION), records.first_rows()])[:_SHOWN_NAMES]
+            names, years = records.names(chosen), records.years[chosen].tolist()
+            exact = reconstructed(self.network[language], names, years)
+            rows += [(name, age, "yes" if own else "no") for name, age, own in zip(names, years, exact, strict=True)]
+        return [views.table("Stage 1: reconstructions", ["Name", "Age", "Comes back exactly"], rows)]
 
     def showcase(self, data: NameTables, run: str) -> str:
         where = [] if data.path is None else [f"data.path={data.path}"]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from koja import views
 from koja.data.optimised import ScheduledAdamW
 from koja.data.schedule import cut
 from koja.data.step import gather
@@ -24,6 +25,7 @@ from koja.recipes.names.translator import NameTranslator
 log = logging.getLogger(__name__)
 _ON_BAR = ("round_trip", "known_given", "age_sense")
 _LOGGED_SAMPLES = 3
+_SHOWN_AGES = (10, 30, 50, 70)
 _SHOWN_SAMPLES = 5
 _EVALUATION_BATCH = 512
 
@@ -116,6 +118,14 @@ class DiffuserModule(ScheduledAdamW):
                 ),
             }
         return measures
+
+    def view(self, data: NameTables) -> list[views.Section]:
+        rows: list[tuple[str, ...]] = []
+        for records in data.records.values():
+            chosen = np.concatenate([records.first_rows(VALIDATION), records.first_rows()])[:_SHOWN_SAMPLES]
+            names = records.names(chosen)
+            rows += zip(names, *(self.network.translate(names, age) for age in _SHOWN_AGES), strict=True)
+        return [views.table("Translations by age", ["Name", *(f"At {age}" for age in _SHOWN_AGES)], rows)]
 
     def showcase(self, data: NameTables, run: str) -> str:
         trials = []

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from koja import views
 from koja.data.buckets import like_lengths
 from koja.data.optimised import ScheduledAdamW
 from koja.data.row_cache import progress
@@ -22,6 +23,7 @@ from koja.recipes.speech.scores import Heard, error_rates
 log = logging.getLogger(__name__)
 _LOGGED_CLIPS = 3
 _SHOWN_CLIPS = 5
+_VIEWED_CLIPS = 32
 
 
 class CtcModule(ScheduledAdamW):
@@ -85,6 +87,16 @@ class CtcModule(ScheduledAdamW):
             **({"without the language model": error_rates(plain)} if self.network.search else {}),
             "worst": {corpus.utterances[own].place: pairs[own]._asdict() for own in worst if pairs[own].letter_errors},
         }
+
+    def view(self, data: Speech) -> list[views.Section]:
+        source, corpus = ("validation", data.splits[1]) if data.splits[1].utterances else ("training", data.splits[0])
+        corpus = corpus.where(set(corpus.utterances[:_VIEWED_CLIPS]).__contains__)
+        pairs = sorted(
+            zip(self._transcribe(corpus)[0], corpus.utterances, strict=True), key=lambda own: -own[0].letter_errors
+        )
+        rows = [(own.place, [views.Span(pair.said)], pair.marked()) for pair, own in pairs[: 2 * _SHOWN_CLIPS]]
+        note = f"The worst of {len(pairs)} {source} clips. Red is misheard, and what is struck out was missed."
+        return [views.table("Transcripts", ["Clip", "Said", "Heard"], rows, note)]
 
     def showcase(self, data: Speech, run: str) -> str:
         corpus = data.splits[1] if data.splits[1].utterances else data.splits[0]

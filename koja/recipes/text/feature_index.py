@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from koja.errors import InputError
+from koja.hints import printable
 from koja.recipes.text.autoencoder import SparseAutoencoder
+from koja.views import Span
 
 FILE = "features.safetensors"
 EXAMPLES = 10
@@ -28,6 +30,9 @@ class Example(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.before}«{self.token}»{self.after}"
+
+    def spans(self) -> list[Span]:
+        return [Span(printable(self.before)), Span(printable(self.token), "strong"), Span(printable(self.after))]
 
 
 class FeatureIndex(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from koja import views
 from koja.data.optimised import ScheduledAdamW, require_float32_weights
 from koja.data.row_cache import progress
 from koja.data.schedule import cut
@@ -25,7 +26,8 @@ from koja.recipes.text.windows import Windows, cut_windows
 log = logging.getLogger(__name__)
 _EVALUATED_TOKENS, _SPLICED_TOKENS = 100_000, 16_000
 _TOKENS_AT_ONCE = 8192
-_SHOWN_FEATURES = 3
+_SHOWN_FEATURES, _VIEWED_FEATURES = 3, 8
+_GLANCED_TOKENS = 4000
 
 
 class SaeModule(ScheduledAdamW):
@@ -65,6 +67,7 @@ class SaeModule(ScheduledAdamW):
         self.dead_after_tokens, self.indexed_tokens = dead_after_tokens, indexed_tokens
         self.last_fired = nn.Buffer(torch.zeros(network.latents, dtype=torch.int64))
         self._tallies: list[Tally] = []
+        self._is_indexed = False
 
     def setup(self, stage: str) -> None:
         require_float32_weights(self)
@@ -101,6 +104,7 @@ class SaeModule(ScheduledAdamW):
             log.info("Finding each feature's examples.")
             examples = self.trainer.datamodule.examples(self.indexed_tokens)  # type: ignore[attr-defined]
             self.network.index = FeatureIndex.of(self.network, examples)
+            self._is_indexed = True
 
     def validation_step(self, batch: Tensor) -> None:
         self._tallies.append(Tally.of(self.network, batch))
@@ -139,6 +143,16 @@ class SaeModule(ScheduledAdamW):
         if texts.dataset.left_out.count:
             log.warning("%s", texts.dataset.left_out)
         return texts.dataset.left_out.source, cut_windows(texts, *cutting)
+
+    def view(self, data: Text) -> list[views.Section]:
+        if not self._is_indexed:
+            self.network.index = FeatureIndex.of(self.network, data.examples(_GLANCED_TOKENS))
+        rows = []
+        for number, frequency, examples, promotes in self.network.features(count=_VIEWED_FEATURES):
+            spans = [span for own in examples for span in (views.Span("\n"), *own.spans())][1:]
+            rows.append((str(number), f"{frequency:.2%}", spans, [views.Span(" ".join(map(repr, promotes[:5])))]))
+        note = "Those with the strongest examples, among features that are neither rare nor everywhere."
+        return [views.table("Features", ["Feature", "Fires on", "Strongest examples", "Promotes"], rows, note)]
 
     def showcase(self, data: Text, run: str) -> str:
         lines = [*map(describe, features := self.network.features(count=_SHOWN_FEATURES))]

@@ -1,10 +1,12 @@
 """What training either model shares: validation and evaluation by parsing, never by label accuracy."""
 
 import logging
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from koja import views
 from koja.data.optimised import ScheduledAdamW
 from koja.data.row_cache import progress
 from koja.data.schedule import cut
@@ -18,6 +20,7 @@ from koja.recipes.ud.sentences import Sentence
 
 log = logging.getLogger(__name__)
 _LOGGED_TREES = 3
+_DRAWN_TREES, _DRAWN_WORDS = 3, range(5, 15)
 _EVALUATION_BATCH = 256
 
 
@@ -68,6 +71,20 @@ class ParserModule(ScheduledAdamW):
             "from raw text": f1_scores(gold, from_text),
             "from gold words": f1_scores(gold, from_words),
         }
+
+    def view(self, data: Treebank) -> list[views.Section]:
+        sentences = data.validation or data.training
+        gold = [*islice((own for own in sentences if len(own.words) in _DRAWN_WORDS), _DRAWN_TREES)] or sentences[:1]
+        drawn = (
+            [
+                views.Node(own.form, own.upos, own.head, own.deprel, (own.head, own.deprel) != (true.head, true.deprel))
+                for own, true in zip(parsed.words, sentence.words, strict=True)
+            ]
+            for parsed, sentence in zip(self.network.parse_words(gold), gold, strict=True)
+        )
+        source = "validation" if data.validation else "training"
+        note = f"The first short {source} sentences, parsed from their words. Red arcs differ from the treebank's."
+        return [views.trees("Trees", drawn, note)]
 
     def showcase(self, data: Treebank, run: str) -> str:
         sentences = data.validation or data.training

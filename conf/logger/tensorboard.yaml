@@ -1,0 +1,3 @@
+defaults: [jsonl]
+
+tensorboard: true  # into the run's tensorboard/ folder

@@ -1,0 +1,1 @@
+"""Benchmarks of sweeps and of listing runs."""
