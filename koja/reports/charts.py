@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any, NamedTuple, Self
 
 from koja.hints import printed
@@ -11,7 +12,7 @@ LEFT, RIGHT, TOP, BOTTOM = 46, 348, 8, 176
 _MAX_POINTS = 300
 _MAX_CATEGORY_CHARACTERS = 48
 _LOG_SPAN = 30
-"""Positive values get a logarithmic axis if the greatest is this many times the least."""
+"""Positive values get a logarithmic axis if the greatest is this many times the least, and most are small."""
 
 
 class Series(NamedTuple):
@@ -35,7 +36,7 @@ class Axis:
             names = [*dict.fromkeys(map(printed, values))]
             return cls(-0.5, len(names) - 0.5, start, end, categories=sorted(names))
         low, high = min(values), max(values)
-        if is_log := may_be_log and low > 0 and high >= _LOG_SPAN * low:
+        if is_log := may_be_log and low > 0 and high >= _LOG_SPAN * low and median(values) < high / 3:
             low, high = math.log10(low), math.log10(high)
         margin = 0.04 * (high - low) if high - low > 1e-9 * abs(high) else 0.1 * abs(high) or 1
         return cls(low - margin, high + margin, start, end, is_log)

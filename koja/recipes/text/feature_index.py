@@ -32,7 +32,11 @@ class Example(NamedTuple):
         return f"{self.before}«{self.token}»{self.after}"
 
     def spans(self) -> list[Span]:
-        return [Span(printable(self.before)), Span(printable(self.token), "strong"), Span(printable(self.after))]
+        return [
+            Span(printable(self.before.lstrip())),
+            Span(printable(self.token), "strong"),
+            Span(printable(self.after)),
+        ]
 
 
 class FeatureIndex(NamedTuple):

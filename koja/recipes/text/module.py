@@ -13,7 +13,7 @@ from koja.data.row_cache import progress
 from koja.data.schedule import cut
 from koja.data.step import Step, gather
 from koja.errors import InputError, check_counts, check_number
-from koja.hints import command
+from koja.hints import command, printable
 from koja.recipes.text import activations
 from koja.recipes.text.autoencoder import Coded
 from koja.recipes.text.data import Text
@@ -150,7 +150,14 @@ class SaeModule(ScheduledAdamW):
         rows = []
         for number, frequency, examples, promotes in self.network.features(count=_VIEWED_FEATURES):
             spans = [span for own in examples for span in (views.Span("\n"), *own.spans())][1:]
-            rows.append((str(number), f"{frequency:.2%}", spans, [views.Span(" ".join(map(repr, promotes[:5])))]))
+            rows.append(
+                (
+                    str(number),
+                    f"{frequency:.2%}",
+                    spans,
+                    [views.Span(printable(" · ".join(map(str.strip, promotes[:5]))))],
+                )
+            )
         note = "Those with the strongest examples, among features that are neither rare nor everywhere."
         return [views.table("Features", ["Feature", "Fires on", "Strongest examples", "Promotes"], rows, note)]
 

@@ -20,7 +20,7 @@ from koja.recipes.ud.sentences import Sentence
 
 log = logging.getLogger(__name__)
 _LOGGED_TREES = 3
-_DRAWN_TREES, _DRAWN_WORDS = 3, range(5, 15)
+_DRAWN_TREES, _DRAWN_WORDS = 4, range(7, 15)
 _EVALUATION_BATCH = 256
 
 
