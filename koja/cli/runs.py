@@ -41,7 +41,7 @@ def _print_csv(runs: list[Listed]) -> None:
     spreads = {own.run.path: (group.mean, group.deviation) for group in over_seeds(runs) for own in group.runs}
     rows: list[list[Any]] = [["path", "status", "ticks", "seconds", *keys, "metric", "value", "seed_mean", "seed_std"]]
     for own in runs:
-        progress = (own.summary.get(name) for name in ("status", "ticks", "seconds"))
+        progress = own.status, own.summary.get("ticks"), own.summary.get("seconds")
         scores = own.metric, own.value, *spreads.get(own.run.path, (None, None))
         rows.append([own.run.path, *progress, *own.differs.values(), *scores])
     csv.writer(sys.stdout, lineterminator="\n").writerows(map(_as_cell, row) for row in rows)

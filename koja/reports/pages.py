@@ -47,7 +47,7 @@ def refresh_run_report(run: Run) -> None:
 
 
 def write_sweep_report(folder: Path) -> Path:
-    if not (runs := listed_runs(folder, stage1=False)):
+    if not (runs := listed_runs(folder)):
         raise InputError(f"There are no runs under {folder}.")
 
     def content() -> dict[str, Any]:

@@ -5,7 +5,7 @@ import logging
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +24,9 @@ _NEVER_COMPARED = ("run_dir", "trainer.enable_progress_bar")
 class Listed:
     run: Run
     summary: dict[str, Any]
-    differs: dict[str, Any]
+    config: dict[str, Any]
+    """By dotted key."""
+    differs: dict[str, Any] = field(default_factory=dict)
     """Its values of the keys on which the runs disagree."""
 
     @property
@@ -64,30 +66,37 @@ def list_runs(folder: Path) -> list[dict[str, Any]]:
     return [listed.plain() for listed in listed_runs(folder)]
 
 
-def listed_runs(folder: Path, *, stage1: bool = True) -> list[Listed]:
-    """By metric; finished ones first, and then by its value. Without `stage1`, a sweep's shared stages are left out."""
+def listed_runs(folder: Path) -> list[Listed]:
+    """By metric; finished ones first, and then by its value. A sweep's shared stages are left out."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
-    runs, configs, blocks = [], [], dict[bytes, Any]()
+    runs, blocks = [], dict[bytes, Any]()
     for run in runs_under(folder):
-        if not stage1 and run.path.parent.name == SHARED_STAGE1:
-            continue
-        try:
-            listed, config = Listed(run, current_summary(run), {}), flatten(run.config(blocks))
-        except InputError as error:
-            log.warning("%s", error)
-            continue
-        runs.append(listed)
-        configs.append(config)
-    # A job that failed on its config has only the keys that were typed.
-    whole = [config for config in configs if "checkpoint.keep" in config] or configs
-    shared = [key for key in whole[0] if all(key in config for config in whole)] if whole else []
-    keys = [key for key in shared if any(config.get(key, whole[0][key]) != whole[0][key] for config in configs)]
-    for listed, config in zip(runs, configs, strict=True):
-        listed.differs = {key: config.get(key) for key in keys if key not in _NEVER_COMPARED}
+        if run.path.parent.name != SHARED_STAGE1 or SHARED_STAGE1 in folder.absolute().parts:
+            try:
+                runs.append(Listed(run, current_summary(run), flatten(run.config(blocks))))
+            except InputError as error:
+                log.warning("%s", error)
+    keys = _differing_keys(
+        [own.config for own in runs if not own.summary.get("was_refused")], [own.config for own in runs]
+    )
+    for own in runs:
+        own.differs = {key: own.config.get(key) for key in keys}
     return sorted(
         runs, key=lambda own: (own.value is None, str(own.metric), not own.is_finished, _loss(own, own.value))
     )
+
+
+def _differing_keys(whole: list[dict[str, Any]], every: list[dict[str, Any]]) -> list[str]:
+    """Those with two values, and those that only some runs of one recipe and model have."""
+    first: dict[str, Any] = {}
+    differing = {key for config in every for key, value in config.items() if first.setdefault(key, value) != value}
+    usual: dict[str, Any] = {}
+    for config in whole:
+        differing |= config.keys() ^ usual.setdefault(
+            f"{config.get('recipe')} {config.get('choices.model')}", config.keys()
+        )
+    return [key for key in first if key in differing and key not in _NEVER_COMPARED]
 
 
 def current_summary(run: Run) -> dict[str, Any]:

@@ -4,10 +4,11 @@ import re
 from datetime import timedelta
 from fnmatch import fnmatchcase
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from koja.errors import InputError, check_number, suggest
-from koja.runs.folder import flatten
+from koja.runs.folder import SHARED_STAGE1, flatten
 from koja.training.overrides import SPLIT_KEYS
 
 _ACCELERATORS = ("cpu", "gpu", "cuda", "mps", "auto")
@@ -138,9 +139,17 @@ def may_change(key: str) -> bool:
     return any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE)
 
 
+def comparable(config: dict[str, Any]) -> dict[str, Any]:
+    """By dotted key. A sweep's shared stage 1 is named by its config, and is the same wherever the sweep is moved."""
+    values = flatten(config)
+    if (stage1 := Path(str(values.get("stage1.run")))).parent.name == SHARED_STAGE1:
+        values["stage1.run"] = f"{SHARED_STAGE1}/{stage1.name}"
+    return values
+
+
 def refuse_changes(stored: dict[str, Any], wanted: dict[str, Any], where: object) -> None:
     """Refuse, naming them all, the differences that would change a run's result."""
-    before, after = flatten(stored), flatten(wanted)
+    before, after = comparable(stored), comparable(wanted)
     differences = [
         f"  {key}: {before.get(key)!r} in the run, {after.get(key)!r} now"
         for key in {**before, **after}

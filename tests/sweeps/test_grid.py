@@ -85,6 +85,15 @@ def test_added_values_and_newly_swept_keys_run_only_the_new_jobs_and_ranks_work(
     assert summary(tmp_path / "model.lr=0.02")["devices"] == 2
 
 
+def test_a_changed_value_is_a_new_job_and_the_old_ones_keep_their_commands(tmp_path):
+    for seed in (0, 1, 0):
+        koja(*sweep(tmp_path / "${now:%Y}", "model.lr=0.01,0.02", f"seed={seed}", "max_ticks=20"))
+    (folder,) = tmp_path.iterdir()
+    commands = json.loads((folder / "sweep.json").read_text())["jobs"]
+    assert (len(finished(folder)), folder.name.isdecimal()) == (4, True)
+    assert ("seed=0" in commands["model.lr=0.01"], "seed=1" in commands["model.lr=0.01,seed=1"]) == (True, True)
+
+
 @pytest.mark.parametrize(("number", "group"), [(signal.SIGTERM, False), (signal.SIGINT, True)])
 def test_a_signal_stops_every_job_at_a_saved_step_and_starts_no_other(tmp_path, number, group):
     with Process(sweep(tmp_path, "seed=0,1,2", "sweep.parallel=2"), env={"TOY_FAULT": "sleep0.2:step:*"}) as process:
@@ -105,6 +114,9 @@ def test_jobs_with_one_stage_1_share_it_and_end_as_a_lone_run_does(tmp_path, nam
     koja(*command, f"hydra.sweep.dir={tmp_path}")
     assert len([*(tmp_path / "shared-stage1").iterdir()]) == 1
     assert weights(tmp_path / "seed=0") == weights(names_run) != weights(tmp_path / "seed=1")
+    moved = tmp_path.rename(tmp_path.with_name("moved sweep"))
+    assert koja("train", f"resume={moved}").stderr.count("is skipped") == 3
+    assert [[*own["differs"]] for own in json.loads(koja("runs", moved, "--json").stdout)] == [["seed"]] * 2
 
 
 def test_a_shared_mistake_makes_no_folder_and_a_strangers_sweep_runs_no_code(tmp_path):

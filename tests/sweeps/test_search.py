@@ -48,3 +48,18 @@ def test_a_metric_that_should_rise_is_maximised(tmp_path):
     koja("train", "-m", "experiment=sae_tiny", *space, f"hydra.sweep.dir={tmp_path}")
     values = [summary(run)["metrics"]["val/explained_variance"] for run in tmp_path.glob("trial-*")]
     assert study(tmp_path).best_value == max(values) > min(values)
+
+
+def test_a_search_that_was_all_refused_starts_anew_and_tries_no_values_twice(tmp_path):
+    command = (
+        "train",
+        "-m",
+        *TOY,
+        "model.lr=shuffle(0.01,0.02)",
+        "max_ticks=20",
+        "sweep.trials=4",
+        f"hydra.sweep.dir={tmp_path}",
+    )
+    koja(*command, "data.micro_batch_size=0", code=1)
+    assert "ends after 2 trials" in koja(*command).stderr
+    assert sorted(own.params["model.lr"] for own in study(tmp_path).trials if own.value) == ["0.01", "0.02"]

@@ -25,7 +25,7 @@ from koja.training.sweep.local import Local
 
 log = logging.getLogger(__name__)
 _CLUSTER_SLOTS = {"grid": 256, "search": 4}
-_POLL_SECONDS, _REPORT_SECONDS = 0.02, 30
+_REPORT_SECONDS = 30
 
 
 class Source(Protocol):
@@ -57,7 +57,7 @@ def sweep(arguments: Sequence[str], config_dir: Path | None) -> int:
         conductor.conduct(jobs)
     finally:
         end_children()
-    _print_results(folder)
+    has_result = _print_results(folder)
     if conductor.interruption or conductor.unfinished:
         trusted = ",".join(sorted(foreign_packages(config)))
         log.info(
@@ -65,7 +65,7 @@ def sweep(arguments: Sequence[str], config_dir: Path | None) -> int:
             f"KOJA_TRUST={trusted} " * bool(trusted) + definition.resume_command(folder),
         )
     if conductor.interruption or not conductor.unfinished:
-        return conductor.interruption
+        return conductor.interruption or int(not has_result)
     names = ", ".join(job.folder.name for job in conductor.unfinished)
     log.error("%d of %d jobs did not finish: %s", len(conductor.unfinished), source.total, names)
     return TIME_LIMIT_EXIT_CODE if set(conductor.unfinished.values()) == {TIME_LIMIT_EXIT_CODE} else 1
@@ -99,7 +99,7 @@ class _Conductor:
             if free and not self.interruption and (job := self._next(jobs, waiting)) is not None:
                 self._start(job, free[0])
             elif self._running:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(self.launcher.poll_seconds)
             else:
                 return
 
@@ -203,11 +203,13 @@ def _recorded(jobs: Iterator[Job], definition: Definition, ledger: Ledger, kind:
         yield job
 
 
-def _print_results(folder: Path) -> None:
-    if not (runs := listed_runs(folder, stage1=False)):
-        return
+def _print_results(folder: Path) -> bool:
+    """Whether any job has finished."""
+    if not (runs := listed_runs(folder)):
+        return False
     print(ranking(runs, within=folder))
     if (repeat := best_command(folder, runs[0])) is not None:
         print(f"\nTo repeat the best:\n  {repeat}")
     with suppress(KojaError):
         log.info("The sweep's report is %s.", short(write_sweep_report(folder)))
+    return any(own.is_finished for own in runs)

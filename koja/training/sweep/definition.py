@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from hydra.core.utils import setup_globals
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from koja.errors import InputError, check_counts, suggest
 from koja.files import write_text
@@ -69,7 +72,7 @@ class Definition:
         if "run_dir" in by_key:
             raise InputError("A sweep's folder is hydra.sweep.dir=, and each job gets a run_dir within it.")
         places = [parse(by_key.pop(key)).value if key in by_key else None for key in ("resume", "hydra.sweep.dir")]
-        resumed, chosen = (None if place is None else expand(str(place)).absolute() for place in places)
+        resumed, chosen = (None if place is None else expand(_resolved(str(place))).absolute() for place in places)
         if resumed is None:
             return cls(by_key, config_dir, chosen, is_stored=False)
         if not (resumed / SWEEP_FILE).is_file() or chosen not in (None, resumed):
@@ -122,6 +125,15 @@ def _by_key(arguments: Sequence[str]) -> dict[str, str]:
             text = f"{text.partition('=')[0]}={','.join(map(_anchored, parse_sweep(text)))}"
         found[key] = text
     return found
+
+
+def _resolved(folder: str) -> str:
+    """As in `outputs/${now:%F}`."""
+    setup_globals()
+    try:
+        return str(OmegaConf.create({"folder": folder}).folder)
+    except OmegaConfBaseException as error:
+        raise InputError(f"A sweep's folder cannot depend on a job's config: {folder}") from error
 
 
 def _anchored(override: Override) -> str:

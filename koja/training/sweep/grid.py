@@ -11,7 +11,7 @@ from koja.data.cache import digest
 from koja.errors import InputError
 from koja.hints import short
 from koja.runs.folder import Run
-from koja.training.overrides import MAX_VALUES, PATH_KEYS, Override
+from koja.training.overrides import MAX_VALUES, PATH_KEYS, Override, key_of
 from koja.training.sweep.definition import Definition, Ledger
 from koja.training.sweep.jobs import Job, JobRequest, identity
 
@@ -29,16 +29,20 @@ class Grid:
             yield JobRequest(overrides, self._definition.config_dir, is_stored=self._definition.is_stored)
 
     def jobs(self, folder: Path, ledger: Ledger) -> Iterator[Job]:
-        """A job that the folder holds under another name, from when fewer keys were swept, keeps its place."""
+        """A job that the folder holds keeps its place, whatever was swept then. Any other gets a new one."""
         swept = [values[0].key for values in self._values if len(values) > 1]
         ledger.update(swept=(telling := sorted({*ledger.content.get("swept", []), *swept})))
+        earlier = set(ledger.content.get("arguments", self._definition.arguments))
+        changed = [key_of(text) for text in self._definition.arguments if text not in earlier]
         present, taken, shared = _runs_by_identity(folder, telling), set(), dict[Path, Job]()
         for request in self.requests():
-            job = Job(request, folder / _name([own for own in request.overrides if own.key in swept]))
+            names = [_name([own for own in request.overrides if own.key in keys]) for keys in (swept, swept + changed)]
+            job = Job(request, folder / names[0])
             if self._definition.settings.share_stage1:
-                job = job.sharing_stage1(shared)
-            if job.config is not None and not job.run.exists():
-                job.folder = present.get(identity(job.config, telling), job.folder)
+                job = job.sharing_stage1(shared, telling)
+            key = names[0] if job.config is None else identity(job.config, telling)
+            unused = (folder / own for own in (*names, f"{names[1]}-{key[:8]}") if not _is_in_use(folder / own))
+            job.folder = present.get(key) or next(unused, job.folder)
             if job.folder not in taken:
                 taken.add(job.folder)
                 yield job
@@ -48,6 +52,13 @@ class Grid:
 
     def ended(self, job: Job, code: int) -> bool:
         return code == 0
+
+
+def _is_in_use(folder: Path) -> bool:
+    """By another job. A run that was killed before it wrote its config is anyone's."""
+    with suppress(InputError):
+        return Run(folder).has_started() and Run(folder).config_file.exists()
+    return False
 
 
 def _runs_by_identity(folder: Path, telling: list[str]) -> dict[str, Path]:

@@ -17,13 +17,13 @@ from koja.data.cache import digest
 from koja.errors import InputError, KojaError
 from koja.processes import die_with_parent
 from koja.reports.pages import refresh_run_report
-from koja.runs.folder import SHARED_STAGE1, Run, flatten
+from koja.runs.folder import SHARED_STAGE1, Run
 from koja.runs.targets import check_trust
 from koja.training.config import Config, Request
 from koja.training.launch import train
 from koja.training.overrides import Override
 from koja.training.plan import make_plan
-from koja.training.settings import may_change
+from koja.training.settings import comparable, may_change
 
 log = logging.getLogger(__name__)
 _composed: dict[str, Config] = {}
@@ -76,14 +76,14 @@ class Job:
             return self.run.exists() and make_plan(self.request.plus(run_dir=str(self.folder))).is_finished
         return False
 
-    def sharing_stage1(self, shared: dict[Path, "Job"]) -> "Job":
+    def sharing_stage1(self, shared: dict[Path, "Job"], swept: list[str]) -> "Job":
         """This job, after another that trains its stage 1 for all that have the same."""
         if self.config is None or not self.config.get("stage1") or self.config["stage1"].get("run") is not None:
             return self
         first = replace(self.request, only_stage1=True)
-        folder = (
-            self.folder.parent / SHARED_STAGE1 / identity(first.compose(), ["max_ticks", "max_epochs", "data.path"])[:8]
-        )
+        sources = [key.removeprefix("stage1.") for key in swept if "data." in key or key == "experiment"]
+        name = identity(first.compose(), ["max_ticks", "max_epochs", *sources])[:8]
+        folder = self.folder.parent / SHARED_STAGE1 / name
         needed = shared.setdefault(folder, Job(first, folder))
         return Job(self.request.plus(**{"stage1.run": str(folder)}), self.folder, needed)
 
@@ -106,8 +106,8 @@ class Job:
 
 def identity(config: Config, also: list[str]) -> str:
     """The same for two configs of one job: they differ only in keys that a resume may change, `also` aside."""
-    prefixes = tuple(f"{key}." for key in also)
-    values = flatten(config).items()
+    prefixes = tuple(f"{group}{key}." for key in also for group in ("", "choices."))
+    values = comparable(config).items()
     kept = {
         key: own for key, own in values if f"{key}.".startswith(prefixes) or not (may_change(key) or key == "threads")
     }

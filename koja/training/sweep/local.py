@@ -29,6 +29,8 @@ class Local:
         cores: Each job's, or None for a run's usual threads.
     """
 
+    poll_seconds = 0.02
+
     def __init__(self, slots: int, cores: int | None) -> None:
         self.slots, self._cores = slots, cores
 

@@ -17,6 +17,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from koja.errors import InputError, KojaError
 from koja.keyed import derive
 from koja.reports.pages import refresh_run_report
+from koja.runs.folder import Run
 from koja.runs.listing import PRUNED, Listed
 from koja.runs.targets import locate
 from koja.training.overrides import Interval, Override, key_of, parse_interval
@@ -29,6 +30,8 @@ log = logging.getLogger(__name__)
 STUDY = "study.db"
 _DEFAULT_TRIALS = 20
 _RANDOM_TRIALS = 6
+_MAX_DRAWS = 200
+_CHANGE_THE_METRIC = ("max_ticks", "max_epochs", "trainer.limit_val_batches", "data.validation_images")
 _RIVALS_TO_PRUNE = 3
 _PRUNED_BETWEEN = (0.25, 0.8)
 """Shares of the budget. Before, a slow start says little; after, little is saved."""
@@ -39,6 +42,7 @@ class Search:
     def __init__(self, definition: Definition) -> None:
         self._definition, self._settings = definition, definition.settings
         self._space = {text: parse_interval(text) or definition.values(text) for text in definition.arguments}
+        self._swept = [key_of(text) for text, own in self._space.items() if isinstance(own, Interval) or len(own) > 1]
         self.total = self._settings.trials or _DEFAULT_TRIALS
         self._trials: dict[Job, optuna.Trial] = {}
         self._looked: dict[Job, float] = {}
@@ -53,19 +57,24 @@ class Search:
             yield self._request(corner)
 
     def jobs(self, folder: Path, ledger: Ledger) -> Iterator[Job]:
+        if (trials := [*map(Run, folder.glob("trial-*"))]) and not any(own.has_started() for own in trials):
+            # All were refused, as for a mistyped path, and say nothing of their values.
+            (folder / STUDY).unlink(missing_ok=True)
+            ledger.content.pop("space", None)
         self._refuse_another_space(folder, ledger)
         self._open_study(folder)
         shared: dict[Path, Job] = {}
         earlier = self._study.get_trials()
         unfinished = [own.number for own in earlier if own.state == TrialState.RUNNING]
         for number in [*unfinished, *range(len(earlier), self.total)]:
-            self._study.sampler = optuna.samplers.PartialFixedSampler(
-                self._draw(number), optuna.samplers.RandomSampler()
-            )
+            if (drawn := self._draw(number)) is None:
+                log.info("No untried values were found, so the search ends after %d trials.", number)
+                return
+            self._study.sampler = optuna.samplers.PartialFixedSampler(drawn, optuna.samplers.RandomSampler())
             trial = self._study.ask() if number >= len(earlier) else self._reopen(number)
             overrides = [_suggest(trial, values) for values in self._space.values()]
             job = Job(self._request(overrides), folder / f"trial-{number:03}")
-            job = job.sharing_stage1(shared) if self._settings.share_stage1 else job
+            job = job.sharing_stage1(shared, self._swept) if self._settings.share_stage1 else job
             self._trials[job] = trial
             yield job
 
@@ -86,7 +95,7 @@ class Search:
                 job.run.update_summary(status="interrupted", reason=f"{PRUNED} at tick {self._doomed[job]:,}.")
                 refresh_run_report(job.run)
             self._study.tell(number, state=TrialState.PRUNED)
-        elif code == 0 and listed.value is not None and listed.metric == self._metric:
+        elif code == 0 and listed.value is not None:
             self._study.tell(number, listed.value)
         else:
             if code == 0:
@@ -95,7 +104,7 @@ class Search:
             return False
         return True
 
-    def _draw(self, number: int) -> dict[str, Any]:
+    def _draw(self, number: int) -> dict[str, Any] | None:
         """In a copy of the study where failures count as the worst: TPE would take them for unexplored, and go back.
 
         The seed is the trial's number, so that a kill does not change what is tried next.
@@ -107,15 +116,21 @@ class Search:
             if earlier.state == TrialState.FAIL:
                 earlier.state, earlier.intermediate_values = TrialState.PRUNED, {}
             copy.add_trial(earlier)
-        trial = copy.ask()
-        for values in self._space.values():
-            _suggest(trial, values)
-        return trial.params
+        tried = [own.params for own in copy.trials]
+        for attempt in range(_MAX_DRAWS):
+            trial = copy.ask()
+            for values in self._space.values():
+                _suggest(trial, values)
+            if trial.params not in tried:  # the same values would give the same bytes
+                return trial.params
+            copy.sampler = optuna.samplers.RandomSampler(derive(seed, attempt) % 2**32)
+        return None
 
     def _judge(self, job: Job) -> None:
         """Against the median of the finished trials at the very same tick, between their validations if need be."""
         if job in self._doomed or not job.run.has_started():
             return
+        self._refuse_incomparable(job)
         trial, budget, trials = (
             self._trials[job],
             job.run.summary()["max_ticks"],
@@ -137,18 +152,28 @@ class Search:
                 self._doomed[job] = tick
                 return
 
+    def _refuse_incomparable(self, job: Job) -> None:
+        listed, path = Listed(job.run, job.run.summary(), {}), (job.config or {}).get("data", {}).get("path")
+        is_maximised = self._study.direction == optuna.study.StudyDirection.MAXIMIZE
+        if (listed.metric, listed.higher_is_better) != (self._metric, is_maximised):
+            raise InputError(
+                f"{job.folder.name} is judged by {listed.metric}, and the search by {self._metric}. Trials need the "
+                "same main_metric and higher_is_better, as attributes of the module's class."
+            )
+        if "data" not in self._study.user_attrs:
+            self._study.set_user_attr("data", [path, listed.summary["fingerprint"]])
+        first_path, fingerprint = self._study.user_attrs["data"]
+        if "data.path" not in self._swept and path != first_path and listed.summary["fingerprint"] != fingerprint:
+            raise InputError(
+                f"{path} holds other data than this search began with, so their trials cannot be compared."
+            )
+
     def _request(self, overrides: list[Override]) -> JobRequest:
         return JobRequest(overrides, self._definition.config_dir, is_stored=self._definition.is_stored)
 
     def _refuse_another_space(self, folder: Path, ledger: Ledger) -> None:
-        space = sorted(
-            text
-            for text, values in self._space.items()
-            if isinstance(values, Interval)
-            or len(values) > 1
-            or not may_change(key_of(text))
-            or key_of(text).startswith("max_")
-        )
+        fixed = [key for key in map(key_of, self._space) if not may_change(key) or key in _CHANGE_THE_METRIC]
+        space = sorted(text for text in self._space if key_of(text) in (*self._swept, *fixed))
         if changed := set(space) ^ set(ledger.content.get("space", space)):
             raise InputError(
                 f"{folder} holds a search with other arguments, whose trials cannot be compared: "
@@ -199,4 +224,4 @@ def _suggest(trial: optuna.Trial, values: Interval | list[Override]) -> Override
     if len(values) == 1:
         return values[0]
     by_text = {own.quoted_value().strip("'"): own for own in values}
-    return by_text[trial.suggest_categorical(values[0].key, [*by_text])]
+    return by_text[trial.suggest_categorical(values[0].key, sorted(by_text))]
