@@ -1,6 +1,6 @@
 """Training beside pro-gan-pth: the same layers, channels, batches and WGAN-GP, through the same stages and fades.
 
-It pins an old torch, and runs on the present one: pip install --no-deps pro-gan-pth==3.4
+It pins an old torch, and runs on the present one with one patch: pip install --no-deps pro-gan-pth==3.4
 """
 
 import contextlib
@@ -44,13 +44,14 @@ def rate_beside_pro_gan_pth(folder: Path, images: int, rounds: int, work: Path) 
 
 
 def _their_gan(like: Generator) -> Any:
-    from pro_gan_pytorch import gan, networks
+    from pro_gan_pytorch import custom_layers, gan, networks
 
+    custom_layers.EqualizedConvTranspose2d._output_padding = lambda *_: 0  # torch has changed its arguments
     depth = len(like.channels) + 1
     channels = mock.patch.object(networks, "nf", lambda stage: like.channels[max(4, 2 << stage)])
     with channels, contextlib.redirect_stdout(io.StringIO()):
         return gan.ProGAN(
-            networks.Generator(depth, 3, like.latent_size), networks.Discriminator(depth, 3, like.latent_size)
+            networks.Generator(depth, 3, like.latent_size), networks.Discriminator(depth, 3, like.channels[4])
         )
 
 

@@ -51,7 +51,7 @@ def training_rate(train: Path, count: int, rounds: int, work: Path) -> None:
     file.write_text(str(Document(whole.training[index] for index in chosen)), encoding="utf-8")
     print(f"{count} sentences of {whole.lengths[chosen].mean():.0f} positions on average")
     shared = "data=ud", "model=ud_embeds", f"data.path={file}", "data.held_out_share=0", "max_epochs=1"
-    ways = {"defaults": (), "trainer.devices=2": ("trainer.devices=2",)}
+    ways = {"defaults": (), **{own: (own,) for own in ("trainer.devices=2", "data.spare_rows=false")}}
     ratios: dict[str, list[float]] = {name: [] for name in ways}
     reference = []
     for attempt in range(rounds):

@@ -33,7 +33,7 @@ def test_detectors_see_what_the_model_itself_reports(kind):
     assert torch.equal(output.output_logits, result.logits)
     assert torch.equal(output.output_hidden_state, result.hidden_states[-1])
     assert (inputs.input_ids.tolist(), inputs.attention_mask.tolist()) == (IDS.tolist(), (IDS > 1).tolist())
-    with Hooks(model, output):
+    with Hooks(model, output), pytest.warns(UserWarning, match="output_hidden_states"):
         result = model(IDS, labels=IDS, return_dict=False)
     assert torch.equal(output.output_logits, result[1])
 

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 from support import koja as command
+from support import summary
 
 import koja
 from koja import files
@@ -24,7 +25,16 @@ def edit(model, change):
 
 def test_the_run_folder_is_as_documented(names_run):
     listed = {path.name for path in names_run.iterdir() if not path.name.startswith(".")}
-    assert listed == {"config.yaml", "summary.json", "metrics.jsonl", "checkpoints", "model", "train.log"}
+    assert listed == {
+        "config.yaml",
+        "summary.json",
+        "metrics.jsonl",
+        "checkpoints",
+        "model",
+        "train.log",
+        "report.html",
+        "view.json",
+    }
     assert {path.name for path in (names_run / "model").iterdir()} == {"model.json", "model.safetensors"}
     summary = json.loads((names_run / "summary.json").read_text())
     assert (summary["format"], summary["status"], summary["devices"], summary["threads"]) == (1, "finished", 1, 1)
@@ -113,10 +123,12 @@ def test_runs_are_listed_with_the_keys_that_differ(unbroken, tmp_path):
     (tmp_path / "broken" / "summary.json").write_text("{")
     result = command("runs", tmp_path, "--json")
     runs = json.loads(result.stdout)
+    seeds = sorted((0, 1), key=lambda seed: summary(tmp_path / "deep" / str(seed))["metrics"]["val/loss"])
     assert [(run["status"], run["ticks"], run["differs"]) for run in runs] == [
-        ("finished", 300, {"seed": s}) for s in (0, 1)
+        ("finished", 300, {"seed": seed}) for seed in seeds
     ]
     assert "broken/summary.json" in result.stderr
-    header, first, _ = command("runs", "deep", cwd=tmp_path).stdout.splitlines()
-    assert header.split() == ["run", "status", "ticks", "seed", "main", "metric"]
-    assert first.split() == ["deep/0", "finished", "300", "0", "val/loss", f"{runs[0]['metrics']['val/loss']:.4g}"]
+    header, first, *_ = command("runs", "deep", cwd=tmp_path).stdout.splitlines()
+    assert header.split() == ["run", "status", "ticks", "time", "seed", "main", "metric"]
+    assert first.split()[:3] == [f"deep/{seeds[0]}", "finished", "300"]
+    assert first.split()[4:] == [str(seeds[0]), "val/loss", f"{runs[0]['metrics']['val/loss']:.4g}"]
