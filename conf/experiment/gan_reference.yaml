@@ -4,6 +4,9 @@ defaults:
   - override /data: images
   - override /gan_loss: wgan_gp
 
+validation:
+  every_ticks: 400000
+
 data:
   max_resolution: 1024
   images_per_stage: 1200000

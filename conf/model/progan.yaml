@@ -3,6 +3,9 @@
 defaults:
   - /gan_loss: non_saturating  # or wgan_gp
 
+validation:
+  every_ticks: 20000  # so that the first stage has a grid too
+
 model:
   _target_: koja.recipes.images.module.ProGan
   lr: 0.008
