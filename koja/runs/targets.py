@@ -95,6 +95,12 @@ def foreign_packages(config: Any) -> set[str]:
     return {name.split(".")[0] for name in names if not _within(name, ("koja", "torch.optim"))}
 
 
+def trust_prefix(config: Any) -> str:
+    """What a printed command needs before it, to be allowed to load this config."""
+    trusted = ",".join(sorted(foreign_packages(config)))
+    return f"KOJA_TRUST={trusted} " * bool(trusted)
+
+
 def check_trust(config: Any, source: Path, also: Collection[str] = ()) -> None:
     """Refuse a stored config that could run code of its author's choosing. Nothing untrusted is imported."""
     trusted = [*os.environ.get("KOJA_TRUST", "").replace(",", " ").split(), *also]

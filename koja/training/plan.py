@@ -14,7 +14,7 @@ from koja.errors import InputError
 from koja.files import writing
 from koja.hints import command, expand, short
 from koja.runs.folder import OUTPUTS, Run, find_run
-from koja.runs.targets import check_trust, foreign_packages
+from koja.runs.targets import check_trust, trust_prefix
 from koja.training.config import BUDGET_KEYS, Config, Request
 from koja.training.settings import check_settings, refuse_changes
 
@@ -43,9 +43,8 @@ class Plan:
             check_trust(self.config, self.checkpoint_file or self.source_dir or Path())
 
     def resume_command(self, run: Run) -> str:
-        trusted = ",".join(sorted(foreign_packages(self.config)))
         folder = [] if self.config_dir is None else ["--config-dir", str(self.config_dir)]
-        return f"KOJA_TRUST={trusted} " * bool(trusted) + command("train", *folder, f"resume={short(run.path)}")
+        return trust_prefix(self.config) + command("train", *folder, f"resume={short(run.path)}")
 
 
 def say_finished(run_dir: Path) -> None:

@@ -14,7 +14,7 @@ from koja.processes import cores_here, end_children
 from koja.reports.pages import write_sweep_report
 from koja.runs.folder import OUTPUTS, Run
 from koja.runs.listing import best_command, listed_runs, ranking
-from koja.runs.targets import foreign_packages
+from koja.runs.targets import trust_prefix
 from koja.training.overrides import Override, parse_interval
 from koja.training.plan import new_dated_folder
 from koja.training.signals import TIME_LIMIT_EXIT_CODE, StopSignals
@@ -59,11 +59,7 @@ def sweep(arguments: Sequence[str], config_dir: Path | None) -> int:
         end_children()
     has_result = _print_results(folder)
     if conductor.interruption or conductor.unfinished:
-        trusted = ",".join(sorted(foreign_packages(config)))
-        log.info(
-            "To go on with the sweep:\n  %s",
-            f"KOJA_TRUST={trusted} " * bool(trusted) + definition.resume_command(folder),
-        )
+        log.info("To go on with the sweep:\n  %s", trust_prefix(config) + definition.resume_command(folder))
     if conductor.interruption or not conductor.unfinished:
         return conductor.interruption or int(not has_result)
     names = ", ".join(job.folder.name for job in conductor.unfinished)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,7 @@ class Definition:
         """The jobs'."""
         return [text for key, text in self.by_key.items() if not key.startswith("sweep.")]
 
-    @property
+    @cached_property
     def settings(self) -> Settings:
         own = ((key, text) for key, text in self.by_key.items() if key.startswith("sweep."))
         return Settings.of([replace(parse(text), key=key) for key, text in own])
