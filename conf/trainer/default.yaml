@@ -1,9 +1,10 @@
-# Arguments of Lightning's Trainer. Add others with +trainer.NAME=VALUE.
+# Arguments of Lightning's Trainer, and tf32. Add others with +trainer.NAME=VALUE.
 accelerator: cpu
 devices: 1
 num_nodes: 1
-strategy: auto
+strategy: auto  # or fsdp
 precision: 32-true
+tf32: null  # on a GPU, round the inputs of float32 products to 10 bits; by default only in convolutions
 gradient_clip_val: null
 gradient_clip_algorithm: null
 deterministic: null

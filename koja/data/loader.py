@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,26 +32,36 @@ class TrainingSteps(Dataset[Step]):
     steps: int
     rank: int = 0
     ranks: int = 1
+    evens_out: bool = False
+    """Whether every rank must run as many micro-batches as the busiest."""
 
     def __getitem__(self, index: int) -> Step:
-        max_ticks = self.schedule.ticks_before(self.steps)
         if index >= self.steps:  # read ahead past the budget, and never trained on
-            return Step(index, max_ticks, 0, max_ticks, [])
+            return Step(index, self.max_ticks, 0, self.max_ticks, [])
         indices = self.schedule[index]
         pieces = self.data.micro_batches(indices, index)
-        share = []
-        for slot in deal(len(pieces), self.rank, self.ranks):
-            reseed(self.seed, "load", index, slot)
-            with one_thread():
-                share.append(MicroBatch(slot, len(pieces[slot]), self.data.load(pieces[slot])))
-        return Step(index, self.schedule.ticks_before(index), len(indices), max_ticks, share)
+        with one_thread():
+            share = [self._load(index, slot, pieces[slot]) for slot in deal(len(pieces), self.rank, self.ranks)]
+            if self.evens_out and len(share) * self.ranks < len(pieces):
+                share.append(self._load(index, 0, pieces[0])._replace(records=0))
+        return Step(index, self.schedule.ticks_before(index), len(indices), self.max_ticks, share)
+
+    @cached_property
+    def max_ticks(self) -> int:
+        return self.schedule.ticks_before(self.steps)
+
+    def _load(self, index: int, slot: int, indices: Indices) -> MicroBatch:
+        reseed(self.seed, "load", index, slot)
+        return MicroBatch(slot, len(indices), self.data.load(indices))
 
 
 class ValidationSteps:
     """A rank's validation batches, each as a step of its own. No batch is repeated to even out the ranks."""
 
-    def __init__(self, data: ScheduledDataModule, batches: Sequence[Indices], seed: int, rank: int, ranks: int) -> None:
-        self.data = data
+    def __init__(
+        self, load: Callable[[Indices], Any], batches: Sequence[Indices], seed: int, rank: int, ranks: int
+    ) -> None:
+        self.load = load
         self.batches = batches
         self.seed = seed
         self.slots = deal(len(batches), rank, ranks)
@@ -63,7 +75,7 @@ class ValidationSteps:
         for slot in self.slots:
             reseed(self.seed, "load validation", slot)
             indices = self.batches[slot]
-            yield Step(slot, 0, len(indices), 1, [MicroBatch(slot, len(indices), self.data.load_validation(indices))])
+            yield Step(slot, 0, len(indices), 1, [MicroBatch(slot, len(indices), self.load(indices))])
 
 
 class TrainingLoader(Iterable[Step]):
@@ -85,9 +97,12 @@ class TrainingLoader(Iterable[Step]):
                 counts[step] = workers
         spans = [*itertools.starmap(range, itertools.pairwise(counts)), itertools.count(max(counts))]
         later = map(self._load, spans[1:], [*counts.values()][1:])  # each starts its workers when its turn comes
-        return itertools.chain(self._load(spans[0], counts[self.start]), itertools.chain.from_iterable(later))
+        return _timed(itertools.chain(self._load(spans[0], counts[self.start]), itertools.chain.from_iterable(later)))
 
     def _load(self, numbers: Iterable[int], workers: int) -> Iterator[Step]:
+        if not workers:  # a DataLoader would only add to the wait
+            steps = map(self.steps.__getitem__, numbers)
+            return map(Step.pin_memory, steps) if self.pin_memory else steps
         loader = DataLoader(
             self.steps,
             batch_size=None,
@@ -95,7 +110,7 @@ class TrainingLoader(Iterable[Step]):
             collate_fn=_unchanged,
             num_workers=workers,
             worker_init_fn=_start_worker,
-            multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+            multiprocessing_context="fork" if sys.platform == "linux" else None,
             pin_memory=self.pin_memory,
             generator=torch.Generator(),  # or starting it would draw from the global generator
         )
@@ -105,6 +120,15 @@ class TrainingLoader(Iterable[Step]):
             return iter(loader)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _timed(steps: Iterator[Step]) -> Iterator[Step]:
+    yield next(steps)  # its wait is the workers' start
+    asked = time.perf_counter()
+    for step in steps:
+        step.waited_seconds = time.perf_counter() - asked
+        yield step
+        asked = time.perf_counter()
 
 
 @contextmanager

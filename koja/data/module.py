@@ -48,6 +48,7 @@ class ScheduledDataModule(LightningDataModule, ABC):
         self.position = 0
         """Steps finished: all the state there is."""
         self.validation_limit: int | None = None
+        self.evens_out_ranks = False
 
     @abstractmethod
     def schedule(self, seed: int) -> Schedule:
@@ -71,6 +72,13 @@ class ScheduledDataModule(LightningDataModule, ABC):
 
     def load_validation(self, indices: Indices) -> Any:
         return self.load(indices)
+
+    def test_batches(self) -> Sequence[Indices]:
+        """For `load_test`. With any, and a `test_step`, `koja evaluate` scores these instead of validation's."""
+        return []
+
+    def load_test(self, indices: Indices) -> Any:
+        return self.load_validation(indices)
 
     def micro_batches(self, indices: Indices, step: int) -> list[Indices]:
         """Cut a step's global batch. The cut must not depend on the number of ranks."""
@@ -104,11 +112,16 @@ class ScheduledDataModule(LightningDataModule, ABC):
 
     def train_dataloader(self) -> TrainingLoader:
         steps = TrainingSteps(self, self.schedule(self.seed), self.seed, self.budget_steps, *self._place())
+        steps.evens_out = self.evens_out_ranks
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         return TrainingLoader(steps, self.position, self.workers_from_step(), pin_memory=on_gpu)
 
     def val_dataloader(self) -> ValidationSteps:
-        return ValidationSteps(self, self.validation_batches()[: self.validation_limit], self.seed, *self._place())
+        batches = self.validation_batches()[: self.validation_limit]
+        return ValidationSteps(self.load_validation, batches, self.seed, *self._place())
+
+    def test_dataloader(self) -> ValidationSteps:
+        return ValidationSteps(self.load_test, self.test_batches(), self.seed, *self._place())
 
     def _place(self) -> tuple[int, int]:
         return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
+from pytorch_lightning.plugins import Precision
 
 from koja.data.learning_rate import set_learning_rate, warmup_cosine, warmup_linear
 from koja.data.step import Step
@@ -35,10 +36,16 @@ class ScheduledAdamW(LightningModule):
         return [{"params": [parameter for parameter in self.parameters() if parameter.requires_grad]}]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # Lightning cannot clip the gradients of a fused optimiser under mixed precision.
-        fused = not (self.trainer.gradient_clip_val and "mixed" in self.trainer.precision)
+        # Under float16 a fused optimiser unscales the gradients itself, too late for clipping.
+        fused = not (self.trainer.gradient_clip_val and self.trainer.precision == "16-mixed")
         groups = self.parameter_groups()
         return torch.optim.AdamW(groups, self.lr, (0.9, self.beta2), weight_decay=self.weight_decay, fused=fused)
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        """Lightning's own refuses a fused optimiser under bfloat16 too, where nothing is scaled."""
+        Precision().clip_gradients(optimizer, gradient_clip_val or 0, gradient_clip_algorithm or "norm")  # type: ignore[arg-type]
 
     def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
         self.step = batch

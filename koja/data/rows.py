@@ -1,12 +1,13 @@
 """Records as named arrays of any length, and batches of them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from koja.devices import send
 from koja.layers import length_mask
 
 Row = dict[str, np.ndarray]
@@ -18,11 +19,13 @@ class Padded:
 
     values: dict[str, Tensor]
     lengths: dict[str, Tensor]
+    totals: dict[str, int] = field(default_factory=dict)
+    """The sums of `lengths`, which stay on the host."""
 
     @classmethod
     def stack(cls, rows: Sequence[Row]) -> "Padded":
         """Integers come out as int64, and other numbers as float32."""
-        values, lengths = {}, {}
+        values, lengths, totals = {}, {}, {}
         for name, first in rows[0].items():
             sizes = [len(row[name]) for row in rows]
             padded = np.zeros(
@@ -32,7 +35,8 @@ class Padded:
                 padded[place, : sizes[place]] = row[name]
             tensor = torch.from_numpy(padded)  # torch widens half precision several times faster than NumPy
             values[name], lengths[name] = tensor.float() if tensor.is_floating_point() else tensor, torch.tensor(sizes)
-        return cls(values, lengths)
+            totals[name] = sum(sizes)
+        return cls(values, lengths, totals)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.values[name]
@@ -43,13 +47,13 @@ class Padded:
     def mask(self, name: str) -> Tensor:
         return length_mask(self.lengths[name], self.values[name].shape[1])
 
-    def to(self, device: torch.device, non_blocking: bool = False) -> "Padded":
-        return Padded(
-            *(
-                {name: tensor.to(device, non_blocking=non_blocking) for name, tensor in part.items()}
-                for part in (self.values, self.lengths)
-            )
-        )
+    def to(self, device: torch.device, non_blocking: bool = True) -> "Padded":
+        device = torch.device(device)
+        return self._changed(lambda tensor: send(tensor, device) if non_blocking else tensor.to(device))
 
     def pin_memory(self) -> "Padded":
-        return Padded({name: tensor.pin_memory() for name, tensor in self.values.items()}, self.lengths)
+        return self._changed(Tensor.pin_memory)
+
+    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Padded":
+        values, lengths = ({name: change(own) for name, own in part.items()} for part in (self.values, self.lengths))
+        return Padded(values, lengths, self.totals)

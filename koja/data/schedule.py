@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_left
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,7 +66,13 @@ class EpochSchedule(Schedule):
 
     def ticks_before(self, step: int) -> int:
         epoch, batch = divmod(step, self.steps_per_epoch)
-        return epoch * self.ticks_per_epoch + batch * self.batch_size
+        return epoch * min(self.ticks_per_epoch, self.steps_per_epoch * self.batch_size) + batch * self.batch_size
+
+    def without_short_batch(self) -> Self:
+        if self.ticks_per_epoch < self.batch_size:
+            raise InputError(f"There are {self.ticks_per_epoch} records, too few for one batch. Lower data.batch_size.")
+        self.steps_per_epoch = self.ticks_per_epoch // self.batch_size
+        return self
 
 
 class ShuffledSchedule(EpochSchedule):

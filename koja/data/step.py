@@ -1,20 +1,21 @@
 """What a loader delivers: one rank's share of one step."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
-import torch.distributed as dist
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from koja.errors import InputError
+from koja.exchange import gather
 
-T = TypeVar("T")
+__all__ = ["MicroBatch", "Step", "gather"]
 
 
 class MicroBatch(NamedTuple):
     slot: int
     """Its place in the global batch. Random draws are keyed by this, never by the rank."""
     records: int
+    """Zero for a repeat that only keeps a rank in step with the others, and counts for nothing."""
     batch: Any
 
 
@@ -34,6 +35,8 @@ class Step:
         self.max_ticks = max_ticks
         self.share = share
         """This rank's micro-batches; there may be none."""
+        self.waited_seconds = 0.0
+        """For the loader to deliver it."""
         self.runner: Callable[[Step], Iterator[Any]] | None = None
 
     @property
@@ -59,12 +62,3 @@ class Step:
             "Hooks and a manually optimised training_step receive a koja.Step, not a batch. "
             "In training_step, loop with `for batch in step.micro_batches():` and step the optimiser after the loop."
         )
-
-
-def gather(items: Iterable[T]) -> list[T]:
-    """Every rank's `items`, in record order. All ranks must call it, as in `on_validation_epoch_end`."""
-    if not dist.is_initialized():
-        return list(items)
-    shares: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(shares, list(items))
-    return [item for share in shares for item in share]

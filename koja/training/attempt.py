@@ -59,13 +59,16 @@ class Attempt:
         check_stages(self.config)
         check_installed(self.config["logger"])
         checkpoint = self.ranks.from_leader(self._claim)
-        stages = open_stages(self.config, None if checkpoint is None else checkpoint.state["pins"])
-        self.identity = identify(self.config, stages)
+        # Any rank may be the one that fills a cache, and libraries that see the others save only on rank 0.
+        with self.ranks.out_of_sight():
+            stages = open_stages(self.config, None if checkpoint is None else checkpoint.state["pins"])
+            self.identity = identify(self.config, stages)
         if not self.ranks.from_leader(lambda: self._has_work(checkpoint)):
             return ""
         stage1 = self._borrowed_stage1(checkpoint)
         remaining = stages if stage1 is None else stages[-1:]
-        metric = self._rehearse(remaining, stage1)
+        with self.ranks.out_of_sight():
+            metric = self._rehearse(remaining, stage1)
 
         run = Run(self.ranks.from_leader(lambda: self._open_folder(stages, checkpoint, metric).path))
         self.config["run_dir"] = str(run.path)
@@ -89,7 +92,7 @@ class Attempt:
             latest={} if checkpoint is None else checkpoint.state["metrics"],
             on_row=trackers.log,
         )
-        reporter = Reporter(journal, self.ranks)
+        reporter = Reporter(journal, self.ranks, has_whole_model=not self._runner(stages[0]).is_sharded)
         for stage in stages:
             resumed = checkpoint if checkpoint is not None and checkpoint.state["stage"] == stage.name else None
             module, network, blueprint = self._fit(stage, stage1, resumed, journal, reporter)
@@ -100,6 +103,7 @@ class Attempt:
             reporter.store_view(module, stage.data)
             journal.summarise(status="finished", reason=None, ticks=stage.tick(stage.data.position))
             refresh_run_report(run)
+            log.info("%s", journal.describe_waiting())
             log.info("Finished. The model is in %s, and report.html beside it.", short(run.model))
             return _closing_words(module, stage, run)
 
@@ -194,7 +198,11 @@ class Attempt:
 
     def _runner(self, stage: Stage) -> MicroBatchRunner:
         return MicroBatchRunner(
-            self.ranks, seed=stage.config["seed"], bitwise=self.config["bitwise"], locate=stage.locate
+            self.ranks,
+            seed=stage.config["seed"],
+            bitwise=self.config["bitwise"],
+            locate=stage.locate,
+            is_sharded=self.config["trainer"]["strategy"] == "fsdp" and self.ranks.size > 1,
         )
 
     def _fit(
@@ -215,8 +223,7 @@ class Attempt:
         clock = TickClock(
             stage,
             self.config,
-            ranks=self.ranks,
-            recorder=runner.recorder,
+            runner=runner,
             journal=journal,
             saver=saver,
             signals=self.signals,

@@ -7,7 +7,8 @@ buffer by the rule that its layer declares, as in `merged_buffers = {"times_fire
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -16,11 +17,14 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 
-from koja.data.step import gather
+from koja.devices import is_at_hand
 from koja.errors import InputError, suggest
+from koja.exchange import Layout, gather_tensors, layout_of
 from koja.training.side_effects import same_bytes
 
 log = logging.getLogger(__name__)
+Key = tuple[str, str]
+"""A layer's name and its buffer's."""
 
 _RULES: dict[str, Callable[[Tensor, list[Tensor]], Tensor]] = {
     "sum": lambda start, results: functools.reduce(lambda total, result: total + (result - start), results, start),
@@ -33,12 +37,11 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class BufferMerge:
-    def __init__(self, module: nn.Module, *, bitwise: bool, ranks: int) -> None:
+    def __init__(self, module: nn.Module, *, bitwise: bool) -> None:
         self.bitwise = bitwise
-        self.ranks = ranks
         self.layers = dict(module.named_modules())
         self.norms: dict[str, Any] = {}
-        self.rules: dict[tuple[str, str], str | None] = {}
+        self.rules: dict[Key, str | None] = {}
         for name, layer in self.layers.items():
             if isinstance(layer, nn.SyncBatchNorm):
                 raise InputError(f"{self._describe(name)} mixes the micro-batches of several ranks. Use BatchNorm.")
@@ -47,31 +50,40 @@ class BufferMerge:
                 self.norms[name] = layer
             for buffer in layer._buffers.keys() - layer._non_persistent_buffers_set - set(_STATISTICS * tracks):
                 self.rules[name, buffer] = self._declared_rule(name, buffer)
-        self._start: dict[tuple[str, str], Tensor] = {}
-        self._statistics: list[tuple[str, Tensor, Tensor]] = []
-        self._results: list[tuple[tuple[str, str], Tensor]] = []
+        self._start: dict[Key, Tensor] = {}
+        self._versions: dict[Key, tuple[Tensor, int]] = {}
+        self._changes: list[tuple[Key, Tensor]] = []
+        self._statistics: list[tuple[Key, Tensor]] = []
+        self._is_first = True
 
     @contextmanager
-    def step(self) -> Iterator[None]:
-        if not self.norms and not self.rules:
-            yield
-            return
-        self._start = {
-            key: value.detach().clone() for key in sorted(self.rules) if (value := self._get(key)) is not None
-        }
-        self._statistics, self._results = [], []
+    def diverted(self) -> Iterator[None]:
+        """Around a step's micro-batches. Their changes are kept apart until `merge`."""
+        self._start = {key: own.detach().clone() for key in sorted(self.rules) if (own := self._get(key)) is not None}
+        self._versions = {key: (self._get(key), self._get(key)._version) for key in self._start}
+        self._changes = []
         with ExitStack() as hooks:
             for name, layer in self.norms.items():
                 self._divert_statistics(name, layer, hooks)
             yield
-        self._merge()
+        self._is_first = False
 
-    def end_micro_batch(self) -> None:
+    def end_micro_batch(self, *, counts: bool) -> None:
+        changes, self._statistics = self._statistics, []
         for key, start in self._start.items():
-            # By value, since a change made through `.data` leaves no other trace.
-            if not same_bytes(result := self._get(key), start):
-                self._results.append((key, result.detach().clone()))
+            if self._has_changed(key):
+                changes.append((key, self._get(key).detach().clone()))
                 self._set(key, start)
+                self._versions[key] = self._get(key), self._get(key)._version
+        if counts:
+            self._changes += changes
+
+    def _has_changed(self, key: Key) -> bool:
+        """A change made through `.data` shows only in the values, which a GPU is asked for in the first step alone."""
+        now, (before, version) = self._get(key), self._versions[key]
+        if is_at_hand(now) or (self._is_first and self.rules[key] is None):
+            return not same_bytes(now, self._start[key])
+        return self.rules[key] is not None or now is not before or now._version != version
 
     def _divert_statistics(self, name: str, layer: Any, hooks: ExitStack) -> None:
         """With blank buffers and a momentum of one, a forward pass leaves exactly its own statistics behind."""
@@ -85,7 +97,7 @@ class BufferMerge:
 
         def after(*_: Any) -> None:
             if kept:
-                self._statistics.append((name, layer.running_mean, layer.running_var))
+                self._statistics += [((name, key), getattr(layer, key)) for key in ("running_mean", "running_var")]
                 layer.momentum = kept.pop("momentum")
                 layer._buffers.update(kept)
                 kept.clear()
@@ -93,24 +105,31 @@ class BufferMerge:
         hooks.enter_context(layer.register_forward_pre_hook(before))
         hooks.enter_context(layer.register_forward_hook(after, always_call=True))
 
+    def note(self) -> tuple[list[Key], Layout]:
+        """What the other ranks need to know for `merge`."""
+        return [key for key, _ in self._changes], layout_of(tensor for _, tensor in self._changes)
+
     @torch.no_grad()
-    def _merge(self) -> None:
-        statistics, results = self._statistics, self._results
-        if self.ranks > 1:  # a pickled GPU tensor would come back on its sender's device
-            statistics = gather((name, mean.cpu(), variance.cpu()) for name, mean, variance in statistics)
-            results = gather((key, result.cpu()) for key, result in results)
-        for name, mean, variance in statistics:
-            layer = self.norms[name]
-            momentum = layer.momentum or 0.0
-            if isinstance(self.layers[name], _BatchNorm):
+    def merge(self, notes: Sequence[tuple[list[Key], Layout]], device: torch.device) -> None:
+        tensors = gather_tensors([tensor for _, tensor in self._changes], [layout for _, layout in notes], device)
+        results = defaultdict(list)
+        for (name, buffer), tensor in zip((key for keys, _ in notes for key in keys), tensors, strict=True):
+            if (name, buffer) in self.rules:
+                results[name, buffer].append(tensor)
+            else:
+                self._follow_statistic(self.norms[name], buffer, tensor)
+        for key, changed in results.items():
+            self._set(key, _RULES[self._rule(key)](self._start[key], changed))
+
+    @staticmethod
+    def _follow_statistic(layer: Any, buffer: str, new: Tensor) -> None:
+        running, momentum = getattr(layer, buffer), layer.momentum or 0.0
+        if isinstance(layer, _BatchNorm):
+            if buffer == "running_mean":
                 layer.num_batches_tracked += 1
-                momentum = 1 / int(layer.num_batches_tracked) if layer.momentum is None else momentum
-            for running, new in ((layer.running_mean, mean), (layer.running_var, variance)):
-                running.lerp_(new.to(running), momentum)
-        for key in dict.fromkeys(key for key, _ in results):
-            start = self._start[key]
-            changed = [result.to(start.device) for other, result in results if other == key]
-            self._set(key, _RULES[self._rule(key)](start, changed))
+            if layer.momentum is None:
+                momentum = layer.num_batches_tracked.to(running.dtype).reciprocal()
+        running.lerp_(new.to(running), momentum)
 
     def _declared_rule(self, name: str, buffer: str) -> str | None:
         layer = self.layers[name]
@@ -122,7 +141,7 @@ class BufferMerge:
             raise InputError(f"{self._describe(name)} declares the unknown rule {rule!r}.{suggest(rule, _RULES)}")
         return rule
 
-    def _rule(self, key: tuple[str, str]) -> str:
+    def _rule(self, key: Key) -> str:
         if (rule := self.rules[key]) is not None:
             return rule
         problem = (
@@ -139,10 +158,10 @@ class BufferMerge:
     def _describe(self, name: str) -> str:
         return f"The layer {name or '(the module itself)'} ({type(self.layers[name]).__name__})"
 
-    def _get(self, key: tuple[str, str]) -> Any:
+    def _get(self, key: Key) -> Any:
         return self.layers[key[0]]._buffers[key[1]]
 
-    def _set(self, key: tuple[str, str], value: Tensor) -> None:
+    def _set(self, key: Key, value: Tensor) -> None:
         if self._get(key).shape == value.shape:
             self._get(key).data.copy_(value)
         else:

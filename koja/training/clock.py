@@ -16,8 +16,7 @@ from koja.errors import InputError
 from koja.keyed import reseed
 from koja.training.config import Config
 from koja.training.journal import Journal
-from koja.training.ranks import Ranks
-from koja.training.recorder import Recorder
+from koja.training.micro_batches import MicroBatchRunner
 from koja.training.saver import Saver
 from koja.training.signals import Stopped, StopSignals
 from koja.training.stages import Stage
@@ -32,16 +31,16 @@ class TickClock(Callback):
         stage: Stage,
         config: Config,
         *,
-        ranks: Ranks,
-        recorder: Recorder,
+        runner: MicroBatchRunner,
         journal: Journal,
         saver: Saver,
         signals: StopSignals,
         deadline: float | None,
     ) -> None:
         self.stage = stage
-        self.ranks = ranks
-        self.recorder = recorder
+        self.runner = runner
+        self.ranks = runner.ranks
+        self.recorder = runner.recorder
         self.journal = journal
         self.saver = saver
         self.signals = signals
@@ -66,16 +65,19 @@ class TickClock(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Step, batch_idx: int) -> None:
         self._between_steps(trainer)
         reseed(self.stage.config["seed"], "step", batch.index, device=module.device)
+        self._step_began = time.perf_counter()
 
     def on_train_batch_end(
         self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Step, batch_idx: int
     ) -> None:
         self.stage.data.position = batch.index + 1
+        self.journal.stepped(batch.waited_seconds, time.perf_counter() - self._step_began)
         self._step_epoch_schedulers(trainer, module)
         trainer.val_check_batch = 1 if self._is_due(self.validate_every, self._default_validate_every) else math.inf
         trainer.should_stop |= self.stage.data.position >= self.stage.steps  # which also makes Lightning validate
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.runner.losses.check()
         reseed(self.stage.config["seed"], "validation start", device=module.device)
 
     def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
@@ -107,11 +109,13 @@ class TickClock(Callback):
         if has_stepped:
             validated, self._validated = self._validated, {}
             if is_last or validated or self._is_due(self.log_every, self._default_log_every):
+                self.runner.losses.check()
                 values = self.recorder.collect(validation=False)
                 self.journal.record(trainer, tick, values, validated, self.recorder.on_bar)
             self.recorder.discard(validation=False)
             is_best = self.saver.consider(tick, validated)
             if is_last or is_best or must_stop or is_time_to_save or self._is_due(self.saver.every_ticks, None):
+                self.runner.losses.check()
                 self.saver.save(trainer, is_last=is_last)
             self.journal.advance(tick)
         if must_stop:

@@ -18,7 +18,7 @@ from koja.errors import InputError, suggest
 from koja.hints import expand
 from koja.runs.folder import check_resolved, find_run
 from koja.training.overrides import PATH_KEYS, SPLIT_KEYS, Override, apply
-from koja.training.settings import check_settings, refuse_replaced_key
+from koja.training.settings import check_settings, may_change, refuse_replaced_key
 
 Config = dict[str, Any]
 
@@ -64,7 +64,10 @@ class Request:
                     f"The run was started with {choice.key}={stored['choices'].get(choice.key) or 'null'}, "
                     f"and cannot be resumed with {choice.key}={choice.value}."
                 )
-            config[choice.key] = Request([choice], self.config_dir)._compose_groups()[choice.key]
+            group = Request([choice], self.config_dir)._compose_groups()[choice.key]
+            if choice.key == "trainer":  # a run moves to other devices with its precision and clipping
+                group = config["trainer"] | {key: own for key, own in group.items() if may_change(f"trainer.{key}")}
+            config[choice.key] = group
             config["choices"][choice.key] = choice.value
         return self._finish(config)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from koja.errors import InputError
 from koja.hints import expand
@@ -24,7 +25,7 @@ from koja.training.trainer import make_trainer, quieten_lightning
 def evaluate(
     name: str, data_path: Path | None = None, overrides: Sequence[Override] = (), out: Path | None = None
 ) -> dict[str, Any]:
-    """A module may define `evaluate(data, is_training_data[, folder])`; otherwise its validation loop is run."""
+    """A module may define `evaluate(data, is_training_data[, folder])`; otherwise its test or validation loop runs."""
     quieten_lightning()
     run = find_run(name)
     summary, config = run.summary(), run.config()
@@ -65,14 +66,18 @@ class _Collect(Callback):
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.values = self.recorder.collect(validation=True)
 
+    on_test_end = on_validation_end
+
 
 def _validate(module: LightningModule, stage: Stage) -> dict[str, float]:
-    if not len(stage.data.validation_batches()) or type(module).validation_step is LightningModule.validation_step:
+    can_test = is_overridden("test_step", module) and len(stage.data.test_batches())
+    if not can_test and not (is_overridden("validation_step", module) and len(stage.data.validation_batches())):
         raise InputError("This recipe has nothing to evaluate: it needs validation_batches and a validation_step.")
     runner = MicroBatchRunner(Ranks(), seed=stage.config["seed"], bitwise=False, locate=stage.locate)
     runner.recorder.attach(module)
     collect = _Collect(runner.recorder)
-    trainer = {"accelerator": "cpu", "devices": 1, "enable_model_summary": False}
-    config = {**stage.config, "trainer": trainer, "callbacks": {}}
-    make_trainer(config, stage, runner, [collect]).validate(module, datamodule=stage.data, verbose=False)
+    settings = {"accelerator": "cpu", "devices": 1, "enable_model_summary": False}
+    config = {**stage.config, "trainer": settings, "callbacks": {}}
+    trainer = make_trainer(config, stage, runner, [collect])
+    (trainer.test if can_test else trainer.validate)(module, datamodule=stage.data, verbose=False)
     return collect.values

@@ -6,19 +6,24 @@ adds in another order than the unbroken one. Here the layout depends only on whi
 """
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from koja.data.step import gather
 from koja.errors import InputError
 from koja.training.ranks import Ranks
 
 Gradients = dict[int, Tensor]
 """By the parameter's place in the module. A parameter that took no part is absent, and its `.grad` stays None."""
 _BUCKET_ELEMENTS = 2**23
+
+
+class Note(NamedTuple):
+    micro_batches: int
+    used: list[int]
 
 
 def take_gradients(parameters: Sequence[Parameter]) -> Gradients:
@@ -40,26 +45,31 @@ class GradientSum:
     def __init__(self, parameters: Sequence[Parameter], ranks: Ranks) -> None:
         self.parameters = parameters
         self.ranks = ranks
+        self._own: Gradients = {}
 
     def end_micro_batch(self) -> None:
         pass
 
-    def total(self) -> Gradients:
-        own = take_gradients(self.parameters)
+    def note(self) -> Note:
+        """What the other ranks need to know for `total`."""
+        self._own = take_gradients(self.parameters)
+        return Note(1, list(self._own))
+
+    def total(self, notes: Sequence[Note]) -> Gradients:
         if self.ranks.size == 1:
-            return own
+            return self._own
         total: Gradients = {}
-        for bucket in self._buckets(gather(own)):
-            flat = self._flatten(own, bucket)
+        for bucket in self._buckets(notes):
+            flat = self._flatten(self._own, bucket)
             dist.all_reduce(flat)
             total |= self._unflatten(flat, bucket)
         return total
 
-    def _buckets(self, used: Iterable[int]) -> list[list[int]]:
+    def _buckets(self, notes: Iterable[Note]) -> list[list[int]]:
         """Parameters of one type that travel together, few enough for the copy to stay small."""
         buckets: list[list[int]] = []
         elements = 0
-        for place in sorted(set(used)):
+        for place in sorted({place for note in notes for place in note.used}):
             parameter = self.parameters[place]
             if not buckets or elements >= _BUCKET_ELEMENTS or parameter.dtype != self.parameters[buckets[-1][0]].dtype:
                 buckets.append([])
@@ -86,6 +96,13 @@ class GradientSum:
         }
 
 
+class ShardedGradientSum(GradientSum):
+    """Each backward pass has added up the ranks already, and left each its slice."""
+
+    def total(self, notes: Sequence[Note]) -> Gradients:
+        return self._own
+
+
 class OrderedGradientSum(GradientSum):
     """((0 + g0) + g1) + ... in micro-batch order, whichever ranks computed them.
 
@@ -107,13 +124,15 @@ class OrderedGradientSum(GradientSum):
             # Adding to zero turns -0.0 into 0.0, as it does between ranks.
             self._running[place] = _dense(gradient).add_(self._running.get(place, 0.0))
 
-    def total(self) -> Gradients:
+    def note(self) -> Note:
+        return Note(len(self._kept), [*{place for gradients in self._kept for place in gradients}])
+
+    def total(self, notes: Sequence[Note]) -> Gradients:
         if self.ranks.size == 1:
             return self._running
-        shares = gather([(len(self._kept), {place for gradients in self._kept for place in gradients})])
-        counts = [count for count, _ in shares]
+        counts = [note.micro_batches for note in notes]
         total: Gradients = {}
-        for bucket in self._buckets(place for _, used in shares for place in used):
+        for bucket in self._buckets(notes):
             total |= self._unflatten(self._add_in_order(bucket, counts), bucket)
         return total
 

@@ -15,6 +15,8 @@ from koja.training.stages import Stage
 
 log = logging.getLogger(__name__)
 _SUMMARY_SECONDS = 10
+_TIMINGS = ("step_seconds", "data_wait_seconds", "saving_seconds")
+_SLOW_LOADER_SHARE = 0.1
 
 
 class Journal:
@@ -34,7 +36,7 @@ class Journal:
         """The newest value of every metric."""
         self._progress = Progress() if writes and shows_progress else None
         summary = run.summary() if writes else {}
-        self._saving_seconds = summary.get("saving_seconds", 0.0)
+        self._seconds = {name: summary.get(name, 0.0) for name in _TIMINGS}
         self._summarised_at = time.monotonic()
         self._origin = self._summarised_at - summary.get("seconds", 0.0)
 
@@ -70,14 +72,26 @@ class Journal:
                 "Validation at tick %s: %s", f"{tick:,}", describe_metrics({name: row[name] for name in validated})
             )
 
+    def stepped(self, waited_seconds: float, worked_seconds: float) -> None:
+        self._seconds["data_wait_seconds"] += waited_seconds
+        self._seconds["step_seconds"] += waited_seconds + worked_seconds
+
+    @property
+    def data_wait_share(self) -> float:
+        return self._seconds["data_wait_seconds"] / (self._seconds["step_seconds"] or 1)
+
+    def describe_waiting(self) -> str:
+        advice = " More data.num_workers may shorten that." * (self.data_wait_share > _SLOW_LOADER_SHARE)
+        return f"Steps spent {self.data_wait_share:.1%} of their time waiting for data.{advice}"
+
     def advance(self, tick: int) -> None:
         if self._progress is not None:
-            self._progress.advance(tick)
+            self._progress.advance(tick, self.data_wait_share)
         if time.monotonic() - self._summarised_at > _SUMMARY_SECONDS:
             self.summarise(ticks=tick)
 
     def saved(self, tick: int, best: Mapping[str, Any] | None, seconds: float) -> None:
-        self._saving_seconds += seconds
+        self._seconds["saving_seconds"] += seconds
         self.summarise(ticks=tick, best=best)
 
     def summarise(self, **changes: Any) -> None:
@@ -86,6 +100,7 @@ class Journal:
             self.run.update_summary(
                 metrics=self.latest,
                 seconds=round(self._summarised_at - self._origin, 3),
-                saving_seconds=round(self._saving_seconds, 3),
+                **{name: round(seconds, 4) for name, seconds in self._seconds.items()},
+                data_wait_share=round(self.data_wait_share, 4),
                 **changes,
             )

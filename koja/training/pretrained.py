@@ -26,6 +26,7 @@ class LeaveOutPretrained(Callback):
 
     def __init__(self, module: LightningModule, stored_digest: str | None) -> None:
         self.weights = frozen_weights(module)
+        self.names = set(self.weights)
         raw = [weight.detach().cpu().reshape(-1).view(torch.uint8).numpy() for weight in self.weights.values()]
         self.digest = digest(*raw)
         if stored_digest not in (None, self.digest):
@@ -36,9 +37,11 @@ class LeaveOutPretrained(Callback):
     def _supply(self, module: nn.Module, state: dict[str, Any], *_: Any) -> None:
         state |= {name: weight for name, weight in self.weights.items() if name not in state}
 
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.weights = {}  # a checkpoint is loaded by now, and under fsdp these would keep whole copies alive
+
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self.weights:
+        if self.names:
             checkpoint["koja"]["pretrained"] = self.digest
-        for name, weight in self.weights.items():
-            if not weight.requires_grad:
-                del checkpoint["state_dict"][name]
+        for name in self.names & frozen_weights(module).keys():
+            del checkpoint["state_dict"][name]

@@ -39,7 +39,8 @@ class Progress:
     def show(self, metrics: Mapping[str, float | None]) -> None:
         self._metrics = describe_metrics(metrics)
 
-    def advance(self, tick: int) -> None:
+    def advance(self, tick: int, data_wait_share: float = 0.0) -> None:
+        self._data_wait_share = data_wait_share
         self._tick, now, is_last = tick, time.monotonic(), tick >= self._last_tick
         if self._live is not None and (is_last or now - self._drawn > _BAR_SECONDS):
             self._drawn = now
@@ -60,4 +61,5 @@ class Progress:
     def _position(self) -> str:
         rate = (self._tick - self._resumed_tick) / max(time.monotonic() - self._began, 1e-9)
         left = timedelta(seconds=round((self._last_tick - self._tick) / rate)) if rate else "?"
-        return f"tick {self._tick:,}/{self._last_tick:,}  {rate:,.0f}/s  {left} left"
+        position = f"tick {self._tick:,}/{self._last_tick:,}"
+        return f"{position}  {rate:,.0f}/s  data wait {self._data_wait_share:.1%}  {left} left"

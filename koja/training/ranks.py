@@ -65,7 +65,7 @@ class Ranks:
 
     @contextmanager
     def out_of_sight(self) -> Iterator[None]:
-        """Make torch.distributed look unused, so that a micro-batch runs as it would in a lone process.
+        """Make torch.distributed look unused, so that work runs as it would in a lone process.
 
         Ranks run different numbers of micro-batches, so a collective inside one would wait for ever.
         """

@@ -1,15 +1,18 @@
 """Stands in for `self.log`, so that a logged value is a mean over the global batch, however the ranks share it."""
 
+import copy
 import math
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from pytorch_lightning import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
-from koja.data.step import gather
 from koja.errors import InputError
+from koja.exchange import gather
 
 _REDUCTIONS = ("mean", "sum", "max", "min")
 
@@ -69,6 +72,18 @@ class Recorder:
             value = float(value)
         weight = None if self.records is None else self.records if batch_size is None else batch_size
         self._entries[self._is_validating()].append(_Entry(name, value, weight, reduction, prog_bar))
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Forget what a training micro-batch logs, and what it adds to torchmetrics objects."""
+        logged = len(self._entries[False])
+        states = [(metric, copy.deepcopy(metric.metric_state)) for metric in self._metrics.values()]
+        yield
+        # That a torchmetrics object was logged must be known on every rank, so that each resets it.
+        self._entries[False][logged:] = [own for own in self._entries[False][logged:] if isinstance(own.value, str)]
+        for metric, state in states:
+            for name, value in state.items():
+                setattr(metric, name, value)
 
     def collect(self, *, validation: bool) -> dict[str, float]:
         """What was logged since the last `collect` or `discard`. All ranks must call it."""

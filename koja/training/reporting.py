@@ -24,14 +24,16 @@ _MAX_TIME_SHARE = 0.01
 class Reporter(Callback):
     """It acts just before a step, ahead of the clock, which then keys every generator again."""
 
-    def __init__(self, journal: Journal, ranks: Ranks) -> None:
+    def __init__(self, journal: Journal, ranks: Ranks, *, has_whole_model: bool = True) -> None:
+        self.has_whole_model = has_whole_model
         self.journal, self.run, self.ranks = journal, journal.run, ranks
         self._due = time.monotonic() + _FIRST_SECONDS if ranks.is_leader else math.inf
         self._has_warned = False
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Step, batch_idx: int) -> None:
         if (started := time.monotonic()) >= self._due:
-            self.store_view(module, trainer.datamodule)  # type: ignore[attr-defined]
+            if self.has_whole_model:
+                self.store_view(module, trainer.datamodule)  # type: ignore[attr-defined]
             self.journal.summarise(ticks=batch.tick)
             refresh_run_report(self.run)
             self._due = time.monotonic() + max(_LEAST_SECONDS, (time.monotonic() - started) / _MAX_TIME_SHARE)

@@ -8,10 +8,12 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from koja.errors import NonFiniteError
+from koja.exchange import gather
 from koja.runs import checkpoints
 from koja.runs.folder import FORMAT
 from koja.training.journal import Journal
 from koja.training.pretrained import frozen_weights
+from koja.training.side_effects import own_slice
 from koja.training.stages import Stage
 
 log = logging.getLogger(__name__)
@@ -102,7 +104,7 @@ class Saver(Callback):
 def _not_finite(module: LightningModule) -> set[str]:
     tensors = [*module.named_parameters(), *module.named_buffers()]
     frozen = frozen_weights(module)
-    return {name for name, tensor in tensors if name not in frozen and not tensor.isfinite().all()}
+    return {*gather(name for name, own in tensors if name not in frozen and not own_slice(own).isfinite().all())}
 
 
 def _set_loop_counters(loop: dict[str, Any], step: int) -> None:

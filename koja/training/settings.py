@@ -12,7 +12,7 @@ from koja.runs.folder import SHARED_STAGE1, flatten
 from koja.training.overrides import SPLIT_KEYS
 
 _ACCELERATORS = ("cpu", "gpu", "cuda", "mps", "auto")
-_STRATEGIES = ("auto", "ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
+_STRATEGIES = ("auto", "ddp", "fsdp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
 _ROOT_KEYS = (
     "recipe", "run_dir", "resume", "seed", "max_ticks", "max_epochs", "bitwise", "threads",
     "checkpoint", "validation", "logger", "callbacks", "trainer", "data", "model", "choices",
@@ -80,6 +80,13 @@ def check_settings(config: dict[str, Any]) -> None:
         check_number("checkpoint.every_seconds", values["checkpoint.every_seconds"], above=0)
     check_number("checkpoint.keep", values.get("checkpoint.keep"), whole=True, at_least=1)
     _check_trainer(config["trainer"])
+    if config["trainer"]["strategy"] == "fsdp":
+        if config["bitwise"]:
+            raise InputError(
+                "Under fsdp the order of additions follows the device count. For bitwise, use trainer=ddp."
+            )
+        if str(config["trainer"].get("precision")) in ("16", "16-mixed"):
+            raise InputError("fsdp has no loss scaling. Use trainer.precision=bf16-mixed.")
 
 
 def _check_stage(stage: Any, prefix: str) -> None:
@@ -104,6 +111,8 @@ def _check_trainer(trainer: dict[str, Any]) -> None:
     for key, choices in (("accelerator", _ACCELERATORS), ("strategy", _STRATEGIES)):
         if trainer.get(key) not in choices:
             raise InputError(f"There is no trainer.{key}={trainer.get(key)}.{suggest(str(trainer.get(key)), choices)}")
+    if not isinstance(trainer.get("tf32"), bool | None):
+        raise InputError(f"trainer.tf32 must be true, false or null; got {trainer['tf32']!r}.")
     devices = trainer.get("devices")
     if isinstance(devices, list) and devices:
         for device in devices:

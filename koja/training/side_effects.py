@@ -1,6 +1,7 @@
 """Notices a forward pass that changes what can be neither merged over ranks nor saved."""
 
 import logging
+import operator
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from koja.errors import InputError
 
 log = logging.getLogger(__name__)
+_VERSION = operator.attrgetter("_version")
 
 
 class SideEffectWatch:
@@ -32,19 +34,22 @@ class SideEffectWatch:
         self._by_value = strict
 
     def begin(self) -> None:
-        self._before = [(tensor, tensor._version) for tensor in self._tensors()]
+        self._before = self._tensors()
+        self._versions = [*map(_VERSION, self._before)]
         # A change through `.data` shows only in the values. Comparing them costs a copy, so it is done once.
-        self._values = [tensor.detach().clone() for tensor in self._tensors()] if self._by_value else []
+        self._values = [tensor.detach().clone() for tensor in self._before] if self._by_value else []
         self._by_value = False
 
     def end(self) -> None:
-        for place, (now, (before, version)) in enumerate(zip(self._tensors(), self._before, strict=True)):
-            if now.shape != before.shape:  # a cache that grew, such as rotary embeddings keep
-                continue
+        tensors = self._tensors()
+        is_same = all(map(operator.is_, tensors, self._before)) and [*map(_VERSION, tensors)] == self._versions
+        if is_same and not self._values:
+            return
+        for place, (now, before, version) in enumerate(zip(tensors, self._before, self._versions, strict=True)):
             if now is before:
                 changed = now._version != version or (self._values and not same_bytes(now, self._values[place]))
-            else:
-                changed = not same_bytes(now, before)
+            else:  # of another shape, it is a cache that grew, such as rotary embeddings keep
+                changed = now.shape == before.shape and not same_bytes(now, before)
             if changed:
                 self._report(place)
                 break
@@ -67,4 +72,13 @@ class SideEffectWatch:
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:
     """Unlike `torch.equal`, true for a NaN that stayed one."""
-    return torch.equal(*(tensor.detach().contiguous().reshape(-1).view(torch.uint8) for tensor in (first, second)))
+    return _bytes(first) == _bytes(second)
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    return own_slice(tensor.detach()).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def own_slice(tensor: Tensor) -> Tensor:
+    """Of a sharded weight, what this rank holds."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

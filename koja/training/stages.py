@@ -23,6 +23,12 @@ from koja.training.config import Config, Request
 from koja.training.overrides import Override
 
 _PROBED_STEPS = 15
+_ADVICE_BY_BASE = {
+    "lightning.LightningModule": " Import LightningModule from pytorch_lightning, not from lightning.",
+    "lightning.LightningDataModule": " Wrap it in koja.FromDataModule.",
+    "pytorch_lightning.LightningDataModule": " Wrap it in koja.FromDataModule.",
+    "torch.Dataset": " Wrap it in koja.FromDatasets.",
+}
 
 
 @dataclass
@@ -169,7 +175,11 @@ def _has_network(model: Config) -> bool:
 def _locate_class(node: Config, key: str, base: type) -> Any:
     target = locate(node["_target_"], key)
     if not (isinstance(target, type) and issubclass(target, base)):
-        raise InputError(f"{key}._target_ must be a subclass of {base.__name__}, and {node['_target_']} is not.")
+        bases = {f"{own.__module__.split('.')[0]}.{own.__name__}" for own in getattr(target, "__mro__", ())}
+        advice = "".join(words for name, words in _ADVICE_BY_BASE.items() if name in bases)
+        raise InputError(
+            f"{key}._target_ must be a subclass of {base.__name__}, and {node['_target_']} is not.{advice}"
+        )
     return target
 
 

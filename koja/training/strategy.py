@@ -1,6 +1,6 @@
 """Lightning strategies under which one batch is one whole step, run as micro-batches."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,12 +48,15 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
             loss, weight = (output.get("loss"), output.get("weight")) if isinstance(output, Mapping) else (output, None)
             if isinstance(loss, Tensor):
                 self.backward(loss, self.optimizers[0], weight=weight)
-            elif output is not None:
-                raise InputError("training_step must return a loss, a dict with 'loss' and perhaps 'weight', or None.")
-        module.log("loss", self.runner.mean_loss, prog_bar=True)
+            elif output is not None or self.runner.is_sharded:
+                raise InputError(
+                    "training_step must return a loss, a dict with 'loss' and perhaps 'weight', or, but not under "
+                    "fsdp, None."
+                )
+        module.log("loss", self.runner.losses.mean, prog_bar=True)
         # Lightning zeroes the gradients next and then calls `backward`, which is when these are handed back.
         self._summed = take_gradients(self.runner.parameters)
-        return torch.tensor(self.runner.mean_loss)
+        return self.runner.losses.mean.float()
 
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         weight = kwargs.pop("weight", None)
@@ -72,10 +75,16 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
         return super().optimizer_step(*args, **kwargs)
 
     def validation_step(self, step: Step, *rest: Any) -> Any:
+        return self._judge(super().validation_step, step, rest)
+
+    def test_step(self, step: Step, *rest: Any) -> Any:
+        return self._judge(super().test_step, step, rest)
+
+    def _judge(self, judge: Callable[..., Any], step: Step, rest: tuple[Any, ...]) -> Any:
         output = None
         for micro in step.share:
             with self.runner.entering(micro, "validation") as batch:
-                output = super().validation_step(batch, *([micro.slot] if rest else []))
+                output = judge(batch, *([micro.slot] if rest else []))
         return output
 
 
@@ -112,7 +121,7 @@ class AtomicCheckpointIO(CheckpointIO):
         Path(path).unlink(missing_ok=True)
 
 
-class _StartedRanks(LightningEnvironment):
+class StartedRanks(LightningEnvironment):
     """Tells Lightning that the ranks exist, so that it neither starts processes nor requeues jobs."""
 
     def __init__(self, ranks: Ranks) -> None:
@@ -137,18 +146,6 @@ class _StartedRanks(LightningEnvironment):
 
     def teardown(self) -> None:
         pass
-
-
-def make_strategy(runner: MicroBatchRunner, device: torch.device) -> Strategy:
-    strategy: SingleStepping | DistributedStepping
-    if runner.ranks.size == 1:
-        strategy = SingleStepping(device, checkpoint_io=AtomicCheckpointIO())
-    else:
-        strategy = DistributedStepping(
-            cluster_environment=_StartedRanks(runner.ranks), checkpoint_io=AtomicCheckpointIO()
-        )
-    strategy.runner = runner
-    return strategy
 
 
 def _is_plain(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -17,13 +18,14 @@ from koja.training.config import Config
 from koja.training.micro_batches import MicroBatchRunner
 from koja.training.ranks import Ranks
 from koja.training.stages import Stage
-from koja.training.strategy import make_strategy
+from koja.training.strategy import AtomicCheckpointIO, DistributedStepping, SingleStepping, StartedRanks
 
 _HANDLED_HERE = (
     "accelerator",
     "devices",
     "num_nodes",
     "strategy",
+    "tf32",
     "max_time",
     "enable_progress_bar",
     "limit_val_batches",
@@ -84,23 +86,19 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
     passed: dict[str, Any] = {key: value for key, value in settings.items() if key not in _HANDLED_HERE}
     check_arguments({"_target_": "pytorch_lightning.Trainer", **passed}, "trainer")
     device = choose_device(settings, ranks)
-    if config["bitwise"] and device.type == "cuda" and passed.get("deterministic") is None:
-        passed["deterministic"] = True
-    if device.type == "cpu" and (config["threads"] or 1) > 1 and passed.get("deterministic") is None:
-        # Otherwise threads add the gradient of `x[indices]` in whatever order they arrive.
-        passed["deterministic"] = "warn"
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    passed["deterministic"] = _choose_kernels(config, device)
     batches, limit = len(stage.data.validation_batches()), settings.get("limit_val_batches")
     if limit is not None:  # over all ranks, unlike Lightning's
         stage.data.validation_limit = math.ceil(limit * batches) if isinstance(limit, float) else limit
-    strategy = make_strategy(runner, device)
+    stage.data.evens_out_ranks = runner.is_sharded
+    strategy, helpers = _make_strategy(runner, device)
     try:
         trainer = _BudgetedTrainer(
             **build(passed, "trainer"),
             accelerator=device.type,
             devices=1 if device.index is None else [device.index],
             strategy=strategy,
-            callbacks=[*callbacks, *filter(None, build(config["callbacks"], "callbacks").values())],
+            callbacks=[*helpers, *callbacks, *filter(None, build(config["callbacks"], "callbacks").values())],
             limit_val_batches=1.0 if batches and limit != 0 else 0,
             max_epochs=-1,
             check_val_every_n_epoch=None,
@@ -114,7 +112,42 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"Lightning refuses the trainer settings: {error}") from error
     if ranks.size > 1:
-        strategy.parallel_devices = [device] * ranks.local_size  # type: ignore[attr-defined]
+        strategy.parallel_devices = [device] * ranks.local_size
     # Lightning's SIGTERM handler runs a collective from inside the signal, which can hang every rank.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    # Nor is there then any need to ask the other ranks about it in every step, which would wait for the GPU.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
     return trainer
+
+
+def _choose_kernels(config: Config, device: torch.device) -> Any:
+    """Returns Lightning's `deterministic`."""
+    settings = config["trainer"]
+    if device.type == "cuda" and settings.get("tf32") is not None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings["tf32"]
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if not torch.cuda.device_count():  # Lightning sets it, and every optimiser step would then search for a driver
+        os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    if settings.get("deterministic") is not None:
+        return settings["deterministic"]
+    if device.type == "cuda":
+        return config["bitwise"] or None
+    # Otherwise threads add the gradient of `x[indices]` in whatever order they arrive.
+    return "warn" if device.type == "cpu" and (config["threads"] or 1) > 1 else None
+
+
+def _make_strategy(runner: MicroBatchRunner, device: torch.device) -> tuple[Any, list[Callback]]:
+    """With the callbacks that it needs."""
+    several: dict[str, Any] = {"cluster_environment": StartedRanks(runner.ranks), "checkpoint_io": AtomicCheckpointIO()}
+    strategy: Any
+    helpers: list[Callback] = []
+    if runner.is_sharded:
+        from koja.training.sharding import JoinShards, ShardedStepping
+
+        strategy, helpers = ShardedStepping(**several), [JoinShards()]
+    elif runner.ranks.size > 1:
+        strategy = DistributedStepping(**several)
+    else:
+        strategy = SingleStepping(device, checkpoint_io=AtomicCheckpointIO())
+    strategy.runner = runner
+    return strategy, helpers

@@ -49,6 +49,7 @@ class ToyData(koja.ScheduledDataModule):
         self.path, self.records = path, records
 
     def setup(self, stage):
+        assert not torch.distributed.is_initialized(), "Transformers would fill a cache only from rank 0"
         shift = 0 if self.path is None else int(Path(self.path).read_text())
         self.inputs = torch.randn(self.records, 4, generator=torch.Generator().manual_seed(shift))
 
@@ -212,3 +213,27 @@ class Gan(LightningModule):
 
     def configure_optimizers(self):
         return [torch.optim.Adam(part.parameters(), self.lr) for part in (self.critic, self.generator)]
+
+
+class Plain(LightningModule):
+    """Every weight takes part in every micro-batch. Two are tied, and what it logs would show a repeat."""
+
+    def __init__(self, lr: float):
+        super().__init__()
+        self.lr = lr
+        self.net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.1), nn.Linear(4, 4), nn.Linear(4, 1))
+        self.net[3].weight = self.net[0].weight
+        self.counted = torchmetrics.SumMetric()
+
+    def training_step(self, batch, batch_idx):
+        fault("step", batch_idx, self.global_rank)
+        self.counted.update(len(batch["ids"]))
+        self.log("counted", self.counted)
+        self.log("mean_id", batch["ids"].float().mean(), batch_size=len(batch["ids"]))
+        return (self.net(batch["x"])[:, 0] - batch["y"]).square().mean()
+
+    def validation_step(self, batch):
+        self.log("val/loss", (self.net(batch["x"])[:, 0] - batch["y"]).square().mean())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), self.lr, momentum=0.9)

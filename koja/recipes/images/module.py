@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 
 from koja import views
 from koja.data.optimised import require_float32_weights
@@ -65,8 +65,10 @@ class ProGan(LightningModule):
             log.info("%d classes: %s", len(self.network.classes), shown(self.network.classes))
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
-        players = self.critic, self.generator
-        return [torch.optim.Adam(player.parameters(), self.lr, self.betas, fused=True) for player in players]
+        # Listed once, since walking the layers in every step shows at the low resolutions.
+        self._weights = {name: [*getattr(self, name).parameters()] for name in ("critic", "generator", "network")}
+        players = self._weights["critic"], self._weights["generator"]
+        return [torch.optim.Adam(weights, self.lr, self.betas, fused=True) for weights in players]
 
     def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
         place = self.trainer.datamodule.growth.place(batch.index)  # type: ignore[attr-defined]
@@ -82,16 +84,15 @@ class ProGan(LightningModule):
             "generator": self.generator_loss,
         }
         for optimizer, (name, loss_of) in zip(self.optimizers(), turns.items(), strict=True):
-            player: nn.Module = getattr(self, name)
             optimizer.zero_grad()
             for batch in step.micro_batches():
                 self.log(f"{name}_loss", loss := loss_of(batch), prog_bar=True)
-                self.manual_backward(loss, inputs=[*player.parameters()])
+                self.manual_backward(loss, inputs=self._weights[name])
             optimizer.step()
         # The first steps would otherwise be outweighed by the random start for thousands more.
         decay = min(self.average_decay, step.index / (step.index + 10))
         with torch.no_grad():
-            torch._foreach_lerp_([*self.network.parameters()], [*self.generator.parameters()], 1 - decay)
+            torch._foreach_lerp_(self._weights["network"], self._weights["generator"], 1 - decay)
 
     def critic_loss(self, batch: ImageBatch, step: int) -> Tensor:
         with torch.no_grad():

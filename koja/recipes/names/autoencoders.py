@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from koja.devices import is_at_hand
 from koja.errors import check_counts
 from koja.recipes.names.spelling import age_group
 from koja.recipes.names.tokens import END, MASK, PAD, SEPARATOR, UNKNOWN, Vocabulary
@@ -15,9 +16,18 @@ from koja.recipes.names.tokens import END, MASK, PAD, SEPARATOR, UNKNOWN, Vocabu
 
 def choose_tokens(logits: Tensor, previous: Tensor) -> Tensor:
     """The likeliest next tokens. A word cannot be empty; `previous` is SEPARATOR at the start of a name."""
-    logits[:, [PAD, MASK, UNKNOWN]] = -torch.inf
+    logits[:, PAD].fill_(-torch.inf)
+    logits[:, MASK : UNKNOWN + 1].fill_(-torch.inf)
     logits[:, END : SEPARATOR + 1].masked_fill_((previous == SEPARATOR)[:, None], -torch.inf)
     return logits.argmax(dim=1)
+
+
+def positions(tokens: Tensor) -> tuple[Tensor, ...]:
+    """The rows and columns to compute. They leave out the padding, unless finding it would wait for a GPU."""
+    if is_at_hand(tokens):
+        return (tokens != PAD).nonzero(as_tuple=True)
+    places = torch.arange(tokens.numel(), device=tokens.device)
+    return places // tokens.shape[1], places % tokens.shape[1]
 
 
 def on_sphere(latents: Tensor) -> Tensor:
@@ -44,7 +54,7 @@ class Autoencoder(nn.Module, ABC):
 
     @abstractmethod
     def logits(self, latents: Tensor, ages: Tensor, tokens: Tensor) -> Tensor:
-        """[N, vocabulary]: the prediction of each of the N tokens that is not padding, from those before it."""
+        """[N, vocabulary]: the prediction of the token at each of the N `positions`, from those before it."""
 
     @abstractmethod
     def decode(self, latents: Tensor, ages: Tensor) -> Tensor:
@@ -53,7 +63,7 @@ class Autoencoder(nn.Module, ABC):
     def token_loss(self, latents: Tensor, ages: Tensor, tokens: Tensor) -> Tensor:
         """Cross-entropy, summed within a name and averaged over names."""
         logits = self.logits(latents, ages, tokens).float()
-        return F.cross_entropy(logits, tokens[tokens != PAD], reduction="sum") / len(tokens)
+        return F.cross_entropy(logits, tokens[positions(tokens)], ignore_index=PAD, reduction="sum") / len(tokens)
 
     def tensors(self, names: Sequence[str], years: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Tokens and age groups. A group that training never saw becomes the nearest that it did."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from koja.data.step import Step
 from koja.errors import check_number
-from koja.recipes.names.autoencoders import Autoencoder
+from koja.recipes.names.autoencoders import Autoencoder, positions
 from koja.recipes.names.spelling import OTHER
 from koja.recipes.names.tokens import PAD, SEPARATOR, UNKNOWN
 from koja.recipes.names.translator import NameTranslator
@@ -132,8 +132,8 @@ def rbf_mmd(first: Tensor, second: Tensor) -> Tensor:
         points = torch.cat([first, second]).float()
         norms = points.square().sum(dim=1)
         squared = (norms[:, None] + norms - 2 * points @ points.T).clamp(min=0)
-        apart = ~torch.eye(len(points), dtype=torch.bool, device=points.device)
-        median = squared.detach()[apart].median().clamp(min=1e-12)
+        off_diagonal = squared.detach().flatten()[1:].view(-1, len(points) + 1)[:, :-1]
+        median = off_diagonal.median().clamp(min=1e-12)
         kernel = torch.stack([(-squared / (2 * scale**2 * median)).exp() for scale in (0.5, 1, 2)]).mean(dim=0)
         count = len(first)
         return kernel[:count, :count].mean() + kernel[count:, count:].mean() - 2 * kernel[:count, count:].mean()
@@ -153,4 +153,4 @@ def _own_token_odds(autoencoder: Autoencoder, latents: Tensor, ages: Tensor) -> 
     """[B, L, vocabulary]: the decoder's probabilities along the name that it writes itself, and zero after its end."""
     tokens = autoencoder.decode(latents, ages)
     odds = autoencoder.logits(latents, ages, tokens).float().softmax(dim=1)
-    return odds.new_zeros(*tokens.shape, odds.shape[1]).index_put((tokens != PAD,), odds)
+    return odds.new_zeros(*tokens.shape, odds.shape[1]).index_put(positions(tokens), odds) * (tokens != PAD)[..., None]

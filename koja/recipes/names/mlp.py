@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from koja.devices import is_at_hand
 from koja.errors import InputError, check_counts, check_number
-from koja.recipes.names.autoencoders import Autoencoder, choose_tokens, on_sphere
+from koja.recipes.names.autoencoders import Autoencoder, choose_tokens, on_sphere, positions
 from koja.recipes.names.diffusion import Bridge, level_features
 from koja.recipes.names.spelling import AGE_GROUPS
 from koja.recipes.names.tokens import END, PAD, SEPARATOR
@@ -101,7 +102,9 @@ class MlpAutoencoder(Autoencoder):
     def encode(self, tokens: Tensor, ages: Tensor) -> Tensor:
         rows, columns, words, places = self._layout(tokens)
         parts = words if self.language == "ja" else (columns >= _KOREAN_HEAD).long()
-        spelt = self.read(tokens[rows, columns], words, places)
+        spelt = self.read(own := tokens[rows, columns], words, places)
+        if not is_at_hand(tokens):
+            spelt = spelt * (own != PAD)[:, None]
         hidden = spelt.new_zeros(len(tokens) * PARTS, spelt.shape[1]).index_add(0, rows * PARTS + parts, spelt)
         # Only the last part follows fashion. Seen with the age, a surname would be nine things to learn.
         age = F.pad(self.encoder_ages(ages)[:, None], (0, 0, PARTS - 1, 0))
@@ -111,7 +114,8 @@ class MlpAutoencoder(Autoencoder):
         rows, columns, words, places = self._layout(tokens)
         spelt = self.written(tokens[rows, columns], words, places)
         slots = rows * self.words + words
-        grid = spelt.new_zeros(len(tokens) * self.words, int(places.max()) + 1, spelt.shape[1])
+        longest = int(places.max()) + 1 if is_at_hand(places) else tokens.shape[1]
+        grid = spelt.new_zeros(len(tokens) * self.words, longest, spelt.shape[1])
         before = torch.ones(grid.shape[1], grid.shape[1], device=grid.device).tril(-1)
         prefixes = before @ grid.index_put((slots, places), spelt) + self._plans(latents, ages).flatten(0, 1)[:, None]
         return self.decoder(prefixes.flatten(0, 1).index_select(0, slots * grid.shape[1] + places))
@@ -128,18 +132,19 @@ class MlpAutoencoder(Autoencoder):
             begins_word = (chosen == SEPARATOR) & (words < self.words - 1)
             hidden = torch.where(begins_word[:, None], plans[rows, -1], hidden + self.written(chosen, words, places))
             words, places = words + begins_word, (places + 1) * ~begins_word
-            goes_on = (chosen != END).nonzero()[:, 0]
-            if not len(goes_on):
-                return tokens[:, : column + 1]
-            rows, hidden, words, places, chosen = (state[goes_on] for state in (rows, hidden, words, places, chosen))
-        tokens[rows, -1] = END
-        return tokens
+            if is_at_hand(chosen):
+                if not len(going := (chosen != END).nonzero()[:, 0]):
+                    return tokens[:, : column + 1]
+                rows, hidden, words, places, chosen = (state[going] for state in (rows, hidden, words, places, chosen))
+        tokens[:, -1].fill_(END)
+        ends = (tokens == END).long()
+        return tokens.masked_fill(ends.cumsum(1) > ends, PAD)
 
     def _layout(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each token that is not padding: its row, its column, its word, and its place in that word."""
+        """For each of the `positions`: its row, its column, its word, and its place in that word."""
         separators = (tokens == SEPARATOR).long()
         words = (separators.cumsum(1) - separators).clamp(max=self.words - 1)
-        rows, columns = (tokens != PAD).nonzero(as_tuple=True)
+        rows, columns = positions(tokens)
         own_words = words[rows, columns]
         return rows, columns, own_words, columns - own_words * (words == 0).sum(1)[rows]
 

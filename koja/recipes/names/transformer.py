@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from koja.devices import is_at_hand
 from koja.errors import InputError, check_counts, check_number
-from koja.recipes.names.autoencoders import Autoencoder, choose_tokens, on_sphere
+from koja.recipes.names.autoencoders import Autoencoder, choose_tokens, on_sphere, positions
 from koja.recipes.names.diffusion import Bridge, level_features
 from koja.recipes.names.spelling import AGE_GROUPS
 from koja.recipes.names.tokens import END, PAD, SEPARATOR
@@ -75,14 +76,14 @@ class TransformerAutoencoder(Autoencoder):
         return on_sphere(self.to_latent(hidden[:, : self.latent_vectors]))
 
     def logits(self, latents: Tensor, ages: Tensor, tokens: Tensor) -> Tensor:
-        return self.to_logits(self._read(latents, ages, tokens[:, :-1])[tokens != PAD])
+        return self.to_logits(self._read(latents, ages, tokens[:, :-1])[positions(tokens)])
 
     @torch.no_grad()
     def decode(self, latents: Tensor, ages: Tensor) -> Tensor:
         tokens = ages.new_empty(len(ages), 0)
         ended = torch.zeros_like(ages, dtype=torch.bool)
         chosen = torch.full_like(ages, SEPARATOR)
-        while tokens.shape[1] < self.max_tokens and not ended.all():
+        while tokens.shape[1] < self.max_tokens and not (is_at_hand(ended) and ended.all()):
             logits = self.to_logits(self._read(latents, ages, tokens)[:, -1])
             chosen = choose_tokens(logits, chosen).masked_fill(ended, PAD)
             tokens = torch.cat([tokens, chosen[:, None]], dim=1)

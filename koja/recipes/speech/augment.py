@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from koja.devices import is_at_hand
 from koja.errors import check_number
 from koja.layers import length_mask
 from koja.recipes.speech.features import FRAMES_PER_SECOND
@@ -68,11 +69,12 @@ class Augment(nn.Module):
         count, steps, width = states.shape
         widths = torch.full_like(lengths, width)
         widest = widths * self.band_mask_share * self.strength
-        bands = _spans(widths, widest, torch.full_like(lengths, self.band_masks), width)
+        bands = _spans(widths, widest, torch.full_like(lengths, self.band_masks), self.band_masks, width)
         expected = lengths * frames_per_step / FRAMES_PER_SECOND * self.time_masks_per_second
         masks = (expected + torch.rand(count, device=states.device)).long()
+        bound = 1 + int(steps * frames_per_step / FRAMES_PER_SECOND * self.time_masks_per_second)
         longest = (lengths / 5).clamp(max=self.time_mask_frames / frames_per_step) * self.strength
-        times = _spans(lengths, longest, masks, steps)
+        times = _spans(lengths, longest, masks, int(masks.max()) if is_at_hand(masks) else bound, steps)
         return states.masked_fill(times[:, :, None] | bands[:, None, :], 0)
 
     def _revoice(self, features: Tensor) -> Tensor:
@@ -85,9 +87,8 @@ class Augment(nn.Module):
         return features @ moves + colour * torch.randn(count, 1, 4, device=bands.device) @ ripples
 
 
-def _spans(lengths: Tensor, widest: Tensor, counts: Tensor, size: int) -> Tensor:
-    """[clips, size]: true within `counts` random spans of each clip."""
-    most = int(counts.max())
+def _spans(lengths: Tensor, widest: Tensor, counts: Tensor, most: int, size: int) -> Tensor:
+    """[clips, size]: true within `counts` random spans of each clip. No count is above `most`."""
     widths, shares = torch.rand(2, len(lengths), most, device=lengths.device)
     widths = widths * widest[:, None] * length_mask(counts, most)
     offsets = torch.arange(size, device=lengths.device) - (shares * (lengths[:, None] - widths))[..., None]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from koja.devices import send
 from koja.errors import check_counts, check_number
 from koja.layers import BidirectionalLSTM, SequenceDropout, length_mask
 from koja.recipes.speech.alphabet import BLANK
@@ -82,6 +83,7 @@ class ConvolutionalRecogniser(Recogniser):
         self.head = nn.Sequential(nn.LayerNorm(width), letters)
 
     def forward(self, features: Tensor, frames: Tensor, mask: Mask | None = None) -> Tensor:
+        frames = send(frames, features.device)
         present, steps = length_mask(frames, features.shape[1])[..., None], self.outputs(frames)
         states = (features - self.mean) / self.deviation * present
         states = (states - states.sum(1, keepdim=True) / (frames[:, None, None] + _CHANNEL_FRAMES)) * present

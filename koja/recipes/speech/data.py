@@ -46,6 +46,7 @@ class SpeechBatch(TypedDict):
     features: Tensor
     """float32 [clips, frames, width], padded with zeros."""
     frames: Tensor
+    """These stay on the host, where they decide shapes."""
     labels: Tensor
     """int32 [clips, labels], padded with zeros: a tf.Example's own ids, or else the alphabet's."""
     label_counts: Tensor
@@ -231,6 +232,9 @@ class Speech(ScheduledDataModule):
             label_counts=padded.lengths["labels"],
             texts=[own.text for own in chosen],
         )
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return super().transfer_batch_to_device(batch, device, dataloader_idx) | {"frames": batch["frames"]}
 
     def name_records(self, indices: Indices) -> list[str]:
         return [f"({self.splits[0].utterances[index].place})" for index in indices]

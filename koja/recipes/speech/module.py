@@ -11,6 +11,7 @@ from koja.data.optimised import ScheduledAdamW
 from koja.data.row_cache import progress
 from koja.data.rows import Padded
 from koja.data.step import Step, gather
+from koja.devices import send
 from koja.errors import InputError
 from koja.hints import command
 from koja.recipes.speech.alphabet import BLANK, outputs_needed
@@ -50,7 +51,7 @@ class CtcModule(ScheduledAdamW):
         if torch.are_deterministic_algorithms_enabled():
             scores = scores.cpu()  # CTC's backward pass has no deterministic CUDA kernel
         # From the texts, since a tf.Example's own ids come without an alphabet to read them by.
-        labels = torch.tensor(network.alphabet.encode("".join(texts)), device=scores.device)
+        labels = send(network.alphabet.encode("".join(texts)), scores.device)
         lengths = network.outputs(frames).tolist(), [len(text) for text in texts]
         loss = torch.nn.functional.ctc_loss(scores, labels, *lengths, BLANK, reduction="sum")  # type: ignore[arg-type]
         return {"loss": loss.to(self.device) / len(labels), "weight": len(labels)}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from koja.data.backbones import Backbone, load_skeleton, save_skeleton
+from koja.devices import send
 from koja.errors import InputError, check_number
 from koja.layers import length_mask
 from koja.recipes.speech.alphabet import BLANK
@@ -82,6 +83,7 @@ class Wav2Vec2Recogniser(Recogniser):
             )
         projected = self.backbone.feature_projection(nn.utils.rnn.pad_sequence(clips, batch_first=True))
         states = projected[0] if isinstance(projected, tuple) else projected
+        steps = send(steps, states.device)
         if mask is not None:
             states = mask(states, steps, self.frames_per_output)
         return self.head(self.backbone.encoder(states, attention_mask=length_mask(steps, states.shape[1]))[0])

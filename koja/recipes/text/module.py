@@ -12,6 +12,7 @@ from koja.data.optimised import ScheduledAdamW, require_float32_weights
 from koja.data.row_cache import progress
 from koja.data.schedule import cut
 from koja.data.step import Step, gather
+from koja.devices import is_at_hand
 from koja.errors import InputError, check_counts, check_number
 from koja.hints import command, printable
 from koja.recipes.text import activations
@@ -78,16 +79,23 @@ class SaeModule(ScheduledAdamW):
         loss = error = functional.mse_loss(coded.reconstruction.float(), inputs)
         if network.kind == "l1":
             loss = loss + self.l1_weight * coded.values.sum() / inputs.numel()
-        dead = (tick - self.last_fired >= self.dead_after_tokens).nonzero()[:, 0]
-        if len(dead) and self.auxiliary_weight:
-            loss = loss + self.auxiliary_weight * self._auxiliary_loss(inputs, coded, dead)
+        is_dead = tick - self.last_fired >= self.dead_after_tokens
+        if self.auxiliary_weight and (is_dead.any() if is_at_hand(is_dead) else tick >= self.dead_after_tokens):
+            loss = loss + self.auxiliary_weight * is_dead.any() * self._auxiliary_loss(inputs, coded, is_dead)
         firings = network.firings(coded)
         self.last_fired.masked_fill_(firings > 0, tick + self.step.records)
-        self.log_dict({"error": error, "L0": firings.sum() / len(batch), "dead_share": len(dead) / network.latents})
+        self.log_dict({"error": error, "L0": firings.sum() / len(batch), "dead_share": is_dead.float().mean()})
         return loss
 
-    def _auxiliary_loss(self, inputs: Tensor, coded: Coded, dead: Tensor) -> Tensor:
-        scores, places = coded.scores[:, dead].topk(min(self.auxiliary_k, len(dead)), sorted=False)
+    def _auxiliary_loss(self, inputs: Tensor, coded: Coded, is_dead: Tensor) -> Tensor:
+        if is_at_hand(is_dead):
+            scores = coded.scores[:, dead := is_dead.nonzero()[:, 0]]
+        else:  # the living take part too, with a value of zero
+            scores, dead = (
+                coded.scores.masked_fill(~is_dead, -torch.inf),
+                torch.arange(len(is_dead), device=self.device),
+            )
+        scores, places = scores.topk(min(self.auxiliary_k, len(dead)), sorted=False)
         scores = self.network.differentiable(inputs, scores, dead[places])
         # Under L1 a dead latent's scores are all below zero, where a ReLU would pass no gradient.
         values = scores.relu() if self.network.kind == "top_k" else functional.softplus(scores)

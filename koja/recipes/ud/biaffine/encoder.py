@@ -7,6 +7,7 @@ from tokenizers import Tokenizer
 from torch import Tensor, nn
 
 from koja.data.backbones import Backbone, position_limit
+from koja.devices import send
 from koja.errors import InputError
 from koja.layers import length_mask
 
@@ -58,7 +59,7 @@ class Encoder(nn.Module):
 
     def _read(self, pieces: Tensor, lengths: Tensor) -> Tensor:
         ids = nn.functional.pad(pieces, (len(self.opening), len(self.closing)))
-        ids[:, : len(self.opening)] = ids.new_tensor(self.opening)
+        ids[:, : len(self.opening)] = send(self.opening, ids.device, ids.dtype)
         for offset, closing in enumerate(self.closing, len(self.opening)):
             ids.scatter_(1, lengths[:, None] + offset, closing)
         mask = length_mask(lengths + len(self.opening) + len(self.closing), ids.shape[1])

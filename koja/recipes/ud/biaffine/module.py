@@ -40,7 +40,7 @@ class BiaffineModule(ParserModule):
             "heads": words.arcs,
             "deprel": self.network.words.label(words, batch["heads"]),
         }
-        count = int(batch.lengths["forms"].sum())
+        count = batch.totals["forms"]
         terms = []
         for name, logits in scores.items():
             wanted = batch[name].masked_fill(~batch.mask(name), IGNORED).flatten()

@@ -14,4 +14,4 @@ class EmbedsModule(ParserModule):
     def training_step(self, batch: Padded) -> dict[str, Any]:
         labels = batch["labels"].masked_fill(~batch.mask("labels"), _PADDING)
         loss = cross_entropy(self.network(batch).flatten(0, 1).float(), labels.flatten(), ignore_index=_PADDING)
-        return {"loss": loss, "weight": batch.lengths["labels"].sum()}
+        return {"loss": loss, "weight": batch.totals["labels"]}

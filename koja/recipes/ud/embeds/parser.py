@@ -63,6 +63,13 @@ class EmbedsParser(Parser):
     def save_files(self, folder: Path) -> None:
         save_skeleton(folder, self.config, self.tokens.coarse)
 
+    def blocks_to_shard(self) -> list[nn.Module]:
+        """The backbone's layers, unless it drops some at random, which would put the ranks out of step."""
+        drops = any(rate for name, rate in self.config.to_dict().items() if name.endswith("layerdrop"))
+        kinds = () if drops else getattr(self.backbone, "_no_split_modules", None) or ()
+        stacks = (own for own in self.backbone.modules() if isinstance(own, nn.ModuleList))
+        return [layer for stack in stacks for layer in stack if type(layer).__name__ in kinds]
+
     def embed(self, batch: Padded) -> Tensor:
         """[sentences, positions, hidden]"""
         tokens = self.backbone.get_input_embeddings()(batch["tokens"]) * batch.mask("tokens")[..., None]
