@@ -9,6 +9,7 @@ from koja.errors import InputError, check_counts, check_number
 from koja.keyed import numpy_generator
 
 MIN_POOL_BATCHES = 3
+_EPOCHS_REMEMBERED = 4
 
 
 class BucketedSchedule(Schedule):
@@ -52,6 +53,7 @@ class BucketedSchedule(Schedule):
         self._cuts = self._plan_cuts(batch_size, max_padded)
         self.steps_per_epoch = len(self._cuts) - 1
         self._latest_order: dict[int, Indices] = {}
+        self._ticks: dict[int, Indices] = {}
 
     def __getitem__(self, step: int) -> Indices:
         if step < 0:
@@ -65,8 +67,12 @@ class BucketedSchedule(Schedule):
 
     def ticks_before(self, step: int) -> int:
         epoch, place = divmod(step, self.steps_per_epoch)
-        done = _batch_order(self.seed, epoch, self.steps_per_epoch)[:place]
-        return epoch * len(self.lengths) + int(np.diff(self._cuts)[done].sum())
+        if epoch not in self._ticks:
+            if len(self._ticks) > _EPOCHS_REMEMBERED:
+                self._ticks.clear()
+            sizes = np.diff(self._cuts)[_batch_order(self.seed, epoch, self.steps_per_epoch)]
+            self._ticks[epoch] = np.concatenate([[0], sizes.cumsum()])
+        return epoch * len(self.lengths) + int(self._ticks[epoch][place])
 
     def padding_share(self, epoch: int = 0) -> float:
         padded = np.maximum.reduceat(self.lengths[self._nearly_sorted(epoch)], self._cuts[:-1]) @ np.diff(self._cuts)
@@ -92,7 +98,7 @@ class BucketedSchedule(Schedule):
         return order[np.argsort(places + generator.uniform(0, self.mixing, len(order)), kind="stable")]
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=_EPOCHS_REMEMBERED)
 def _batch_order(seed: int, epoch: int, batches: int) -> Indices:
     return numpy_generator(seed, "batch order", epoch).permutation(batches)
 

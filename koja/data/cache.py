@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +20,18 @@ log = logging.getLogger(__name__)
 _MANIFEST = ".complete.json"
 
 
+class Pieces(NamedTuple):
+    """An array too large to hold, to store or digest as if it were whole."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    make: Callable[[], Iterable[np.ndarray]]
+    """Its rows, some at a time."""
+
+
 class Arrays(NamedTuple):
-    arrays: Mapping[str, np.ndarray]
+    arrays: Mapping[str, Any]
+    """Going into the cache they may be `Pieces`. They come out as memory-mapped arrays."""
     facts: dict[str, Any]
     """Plain JSON values that go with them."""
 
@@ -41,9 +51,15 @@ def digest(*parts: Any) -> str:
     """A hex digest of arrays and plain JSON values."""
     hasher = hashlib.sha256()
     for part in parts:
-        if isinstance(part, np.ndarray):
+        if isinstance(part, np.ndarray | Pieces):
             hasher.update(f"{part.dtype}{part.shape}".encode())
-            hasher.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+            for piece in part.make() if isinstance(part, Pieces) else [part]:
+                hasher.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
+        elif isinstance(part, Iterator):  # as the list of its items
+            hasher.update(b"[")
+            for place, item in enumerate(part):
+                hasher.update(b", " * bool(place) + json.dumps(item, sort_keys=True).encode())
+            hasher.update(b"]\n")
         else:
             hasher.update(json.dumps(part, sort_keys=True).encode() + b"\n")
     return hasher.hexdigest()[:32]
@@ -79,12 +95,22 @@ def cached_arrays(kind: str, key: Any, build: Callable[[], Arrays]) -> Arrays:
     def write(folder: Path) -> None:
         built = build()
         for name, array in built.arrays.items():
-            np.save(folder / f"{name}.npy", array, allow_pickle=False)
+            _save(array, folder / f"{name}.npy")
         (folder / "facts.json").write_text(json.dumps(built.facts))
 
     folder = cached_folder(kind, key, write)
     arrays = {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")}
     return Arrays(arrays, json.loads((folder / "facts.json").read_text()))
+
+
+def _save(array: np.ndarray | Pieces, path: Path) -> None:
+    if not isinstance(array, Pieces):
+        np.save(path, array, allow_pickle=False)
+        return
+    with path.open("wb") as file:
+        header = {"descr": np.lib.format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(piece.tobytes() for piece in array.make())
 
 
 def _is_whole(folder: Path) -> bool:

@@ -14,7 +14,8 @@ from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.schedule import Indices, Schedule, ShuffledSchedule, cut
 from koja.errors import InputError, check_counts, check_number, suggest
 from koja.hints import expand
-from koja.recipes.names.records import OVER_MAX_LEN, TEST, VALIDATION, NameBatch, NameRecords, groups_of
+from koja.recipes.names.cleaning import OVER_MAX_LEN
+from koja.recipes.names.records import TEST, VALIDATION, NameBatch, NameRecords, groups_of
 from koja.recipes.names.sample import sample_source
 from koja.recipes.names.schedule import PairedSchedule, describe_group
 from koja.recipes.names.sources import DEFAULT_OPTIONS, open_source
@@ -111,7 +112,7 @@ class NameTables(ScheduledDataModule):
                 "longest": records.longest,
                 "max_tokens": self.options[language].max_tokens,
                 "held_out_share": self.held_out_share,
-                "age_groups": np.unique(groups_of(records.years)).tolist(),
+                "age_groups": list(records.rows_by_group),
             }
             for language, records in self.records.items()
         }
@@ -139,7 +140,6 @@ class NameTables(ScheduledDataModule):
     def report(self) -> DataReport:
         facts, first = {}, []
         for language, records in self.records.items():
-            groups, counts = np.unique(groups_of(records.years), return_counts=True)
             facts[TITLES[language]] = {
                 "source": records.label,
                 "usable rows": len(records),
@@ -148,7 +148,7 @@ class NameTables(ScheduledDataModule):
                 "validation names": len(records.first_rows(VALIDATION)),
                 "test names": len(records.first_rows(TEST)),
                 "vocabulary": len(records.vocabulary),
-                "rows by age": {describe_group(group): int(count) for group, count in zip(groups, counts, strict=True)},
+                "rows by age": {describe_group(group): count for group, count in records.rows_by_group.items()},
             }
             first += _describe_rows(records, np.arange(min(_FIRST_RECORDS, len(records))))
         return DataReport(facts, [records.rejects for records in self.records.values()], first)
@@ -192,7 +192,7 @@ class PairedNames(NameTables):
     provides = "name pairs"
 
     def schedule(self, seed: int) -> Schedule:
-        ko, ja = (groups_of(records.years[records.training_rows]) for records in self.records.values())
+        ko, ja = (groups_of(own.years[own.training_rows]).astype(np.int8) for own in self.records.values())
         return PairedSchedule(ko, ja, self.batch_size, seed=seed, shuffle=self.shuffle)
 
     def load(self, indices: Indices) -> PairBatch:

@@ -2,13 +2,11 @@ import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-import numpy as np
-
 from koja.data.tables import is_table
 from koja.errors import InputError, check_number
 from koja.files import writing
 from koja.hints import expand
-from koja.recipes.names.records import clean_rows
+from koja.recipes.names.cleaning import clean_rows
 from koja.recipes.names.sources import DEFAULT_OPTIONS, connect, file_source, find_table, write_table
 from koja.recipes.names.spelling import TITLES
 
@@ -49,10 +47,10 @@ def run(arguments: Namespace) -> int:
         if rows.rejects.count:
             log.warning("%s", rows.rejects)
     for language, rows in cleaned.items():
-        names = np.array(rows.names)[rows.name_of_row].tolist()
+        names = rows.names.take(rows.name_of_row)
         with writing(target):
             target.mkdir(parents=True, exist_ok=True)
-            write_table(connect(target), DEFAULT_OPTIONS[language], names, rows.years.tolist(), mode="overwrite")
+            write_table(connect(target), DEFAULT_OPTIONS[language], names, rows.years, mode="overwrite")
         print(f"{target}: {len(names):,} {TITLES[language]} rows in the table {DEFAULT_OPTIONS[language].table}")
     return 0
 

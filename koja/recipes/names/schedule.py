@@ -21,10 +21,12 @@ class PairedSchedule(EpochSchedule):
         shuffle: bool = True,
     ) -> None:
         groups = shared_groups(ko_groups, ja_groups)
-        self.members = [(np.flatnonzero(ko_groups == group), np.flatnonzero(ja_groups == group)) for group in groups]
+        self.members = [
+            [np.flatnonzero(side == group).astype(np.int32) for side in (ko_groups, ja_groups)] for group in groups
+        ]
         self.seed = seed
         self.shuffle = shuffle
-        super().__init__(sum(max(len(ko), len(ja)) for ko, ja in self.members), batch_size)
+        super().__init__(sum(max(map(len, sides)) for sides in self.members), batch_size)
 
     def order(self, epoch: int) -> Indices:
         generator = numpy_generator(self.seed, "pairs", epoch)
@@ -35,11 +37,11 @@ class PairedSchedule(EpochSchedule):
             blocks.append(np.stack(cycled, axis=1))
         pairs = np.concatenate(blocks)
         # Or every epoch would run from young to old.
-        return pairs[generator.permutation(len(pairs))] if self.shuffle else pairs
+        return (pairs.take(generator.permutation(len(pairs)), 0) if self.shuffle else pairs).astype(np.int64)
 
 
 def shared_groups(ko_groups: NDArray[np.integer], ja_groups: NDArray[np.integer]) -> list[int]:
-    ko, ja = (set(np.unique(groups).tolist()) for groups in (ko_groups, ja_groups))
+    ko, ja = (set(np.flatnonzero(np.bincount(groups)).tolist()) for groups in (ko_groups, ja_groups))
     if ko != ja:
         raise InputError(
             "Names are paired by age group, so both tables need the same groups. "

@@ -3,8 +3,8 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -137,7 +137,7 @@ def lancedb_source(path: Path, options: TableOptions, pinned_version: int | None
             f"{path} has no table {options.table!r}.{suggest(options.table, tables)} "
             f"Name the {TITLES[options.language]} one with data.{options.language}.table."
         )
-    try:
+    with _reading(label):
         table = connect(path).open_table(options.table)
         if options.version is not None:
             table.checkout(options.version)
@@ -147,24 +147,31 @@ def lancedb_source(path: Path, options: TableOptions, pinned_version: int | None
         table.checkout(version := table.version)
         names = table.schema.names
         columns = [names[place] for place in require_columns(label, names, options.columns)]
-        content = table.search().select(columns).limit(None).to_arrow()
+        query = table.search().select(columns).limit(None)
+        # A dropped and recreated table is version 1 again, so the version cannot stand for the content.
+        hasher = hashlib.sha256()
+        for batch in query.to_batches():
+            hasher.update(f"{batch.schema.types}".encode())
+            hasher.update(batch.serialize())
+
+    def read() -> Table:
+        with _reading(label):
+            content = query.to_arrow()
+        return Table([content[column].combine_chunks() for column in columns])
+
+    return Source(f"{label}, version {version}", hasher.hexdigest(), read, version)
+
+
+@contextmanager
+def _reading(label: str) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(f"Cannot read {label}: {error}") from error
-    read = Table([content[column].combine_chunks() for column in columns])
-    # A dropped and recreated table is version 1 again, so the version cannot stand for the content.
-    return Source(f"{label}, version {version}", _content_digest(read.columns), lambda: read, version)
 
 
-def _content_digest(columns: Sequence[pa.Array]) -> str:
-    sink = pa.BufferOutputStream()
-    batch = pa.record_batch(list(columns), names=[str(place) for place in range(len(columns))])
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return hashlib.sha256(sink.getvalue()).hexdigest()
-
-
-def write_table(database: Any, options: TableOptions, names: Sequence[str], ages: Sequence[int], mode: str) -> None:
+def write_table(database: Any, options: TableOptions, names: Any, ages: Any, mode: str) -> None:
     rows = pa.table({options.name_column: pa.array(names, pa.string()), options.age_column: pa.array(ages, pa.int64())})
     database.create_table(options.table, rows, mode=mode)

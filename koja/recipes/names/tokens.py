@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 PAD, END, SEPARATOR, MASK, UNKNOWN = range(5)
 SPECIAL_TOKENS = ("<pad>", "<end>", " ", "<mask>", "<unknown>")
-_TOKEN = re.compile(" |.[ぁぃぅぇぉっゃゅょゎゕゖ]*")
+SMALL_KANA = "ぁぃぅぇぉっゃゅょゎゕゖ"
+_TOKEN = re.compile(f" |.[{SMALL_KANA}]*")
 
 
 def tokenise(name: str) -> list[str]:

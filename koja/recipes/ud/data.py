@@ -19,10 +19,10 @@ from koja.data.splits import named_split, split_of, with_named_splits
 from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_counts, check_number
 from koja.hints import expand
-from koja.keyed import derive
 from koja.recipes.ud.download import OFFICIAL, fetch_treebank
 from koja.recipes.ud.sentences import Sentence
-from koja.recipes.ud.sources import SAMPLE, find_splits, read_files
+from koja.recipes.ud.sources import SAMPLE, find_splits
+from koja.recipes.ud.stored import StoredSentences, open_sentences
 
 log = logging.getLogger(__name__)
 _VALIDATION_BATCH = 16
@@ -30,10 +30,8 @@ _FIRST_RECORDS = 3
 
 
 class Splits(NamedTuple):
-    """Sentences under their file and line."""
-
-    train: dict[str, Sentence]
-    dev: dict[str, Sentence]
+    train: StoredSentences
+    dev: StoredSentences
     rejects: list[Rejects]
 
 
@@ -96,23 +94,21 @@ class Treebank(ScheduledDataModule):
     def splits(self) -> Splits:
         """The test split is not even opened. Without a training split, dev takes its place."""
         read = [self.read(split) for split in ("train", "dev") if split in self.files]
-        train, dev = [*(sentences for sentences, _ in read), {}, {}][:2]
+        train, dev = [*(sentences for sentences, _ in read), *[StoredSentences.none()] * 2][:2]
         if not dev:
-            texts = sorted({sentence.text for sentence in train.values()}, key=derive)
-            held_out = set(
-                texts[: min(round(self.held_out_share * len(texts)), self.max_validation_sentences, len(texts) - 1)]
-            )
-            dev = {place: sentence for place, sentence in train.items() if sentence.text in held_out}
-            train = {place: sentence for place, sentence in train.items() if place not in dev}
+            hashes = np.unique(train.table["text_hash"])
+            count = min(round(self.held_out_share * len(hashes)), self.max_validation_sentences, len(hashes) - 1)
+            is_held_out = np.isin(train.table["text_hash"], hashes[:count])
+            train, dev = train[~is_held_out], train[is_held_out]
         return Splits(train, dev, [rejects for _, rejects in read])
 
-    def read(self, split: str) -> tuple[dict[str, Sentence], Rejects]:
-        sentences, rejects = read_files(self.files[split], self.encoding)
+    def read(self, split: str) -> tuple[StoredSentences, Rejects]:
+        sentences, rejects = open_sentences(self.files[split], self.encoding)
         rejects.check(self.max_unusable_share, "data.max_unusable_share")
         return sentences, rejects
 
     @cached_property
-    def training(self) -> list[Sentence]:
+    def training(self) -> StoredSentences:
         """Those over the length limit too, since labels are taken from them all. The schedule leaves them out."""
         if not self.splits.train:
             raise InputError(
@@ -124,12 +120,13 @@ class Treebank(ScheduledDataModule):
             log.warning("There is no training split, so the run trains on the dev split.")
         elif any(split_of(file) == "test" for file in self.files["train"]):
             log.warning("A file to train on is named as a test split. Scores on that split will mean nothing.")
-        return list(self.splits.train.values())
+        return self.splits.train
 
     @cached_property
-    def validation(self) -> list[Sentence]:
-        chosen = sorted(self.splits.dev.values(), key=lambda sentence: derive(sentence.text))
-        return sorted(chosen[: self.max_validation_sentences], key=lambda sentence: len(sentence.text))
+    def validation(self) -> StoredSentences:
+        dev = self.splits.dev
+        chosen = dev[dev.table["text_hash"].argsort(kind="stable")[: self.max_validation_sentences]]
+        return chosen[chosen.table["characters"].argsort(kind="stable")]
 
     @cached_property
     def backbone(self) -> Backbone:
@@ -140,7 +137,7 @@ class Treebank(ScheduledDataModule):
     @cached_property
     def lengths(self) -> np.ndarray:
         """Of each training sentence, in the unit of `max_length`."""
-        return np.array([len(sentence.text) for sentence in self.training])
+        return self.training.table["characters"]
 
     def length_limit(self) -> tuple[int, str]:
         """The limit, and how a report should word it."""
@@ -170,15 +167,14 @@ class Treebank(ScheduledDataModule):
         return [self.validation[index] for index in indices]
 
     def name_records(self, indices: Indices) -> list[str]:
-        places = list(self.splits.train)
-        return [f"({places[index]})" for index in self.kept[indices]]
+        return [f"({self.training.place(index)})" for index in self.kept[indices]]
 
     def fingerprint(self) -> str:
         return self._fingerprint
 
     @cached_property
     def _fingerprint(self) -> str:
-        return digest(*([*map(_content, split.values())] for split in (self.splits.train, self.splits.dev)))
+        return digest(*(map(_content, split) for split in (self.splits.train, self.splits.dev)))
 
     def pins(self) -> dict[str, Any]:
         return self.backbone_choice.pins()
@@ -189,14 +185,13 @@ class Treebank(ScheduledDataModule):
     def report(self) -> DataReport:
         left_out = deepcopy(self.splits.rejects)
         limit, cause = self.length_limit()
-        for (place, sentence), length in zip(self.splits.train.items(), self.lengths, strict=True):
-            if length > limit:
-                left_out[0].add(cause, place, sentence.text)
-        kept = [self.training[index] for index in self.kept]
+        for index in np.flatnonzero(self.lengths > limit):
+            left_out[0].add(cause, self.training.place(index), self.training[index].text)
+        kept = self.training[self.kept]
         is_held_out = len(left_out) == 1
         facts = {
-            "training": _counts(kept),
-            "validation, held out of training" if is_held_out else "validation": _counts(self.validation),
+            "training": kept.counts(),
+            "validation, held out of training" if is_held_out else "validation": self.validation.counts(),
             "test split": ", ".join(file.name for file in self.files.get("test", [])) or "none",
             "padding": f"{self.schedule(self.seed).padding_share():.1%}",
         }
@@ -205,11 +200,3 @@ class Treebank(ScheduledDataModule):
 
 def _content(sentence: Sentence) -> list[Any]:
     return [sentence.text, [(token.form, [word[:-1] for word in token.words]) for token in sentence.tokens]]
-
-
-def _counts(sentences: Sequence[Sentence]) -> dict[str, int]:
-    return {
-        "sentences": len(sentences),
-        "words": sum(len(sentence.words) for sentence in sentences),
-        "multiword tokens": sum(len(token.words) > 1 for sentence in sentences for token in sentence.tokens),
-    }

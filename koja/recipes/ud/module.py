@@ -74,7 +74,7 @@ class ParserModule(ScheduledAdamW):
 
     def view(self, data: Treebank) -> list[views.Section]:
         sentences = data.validation or data.training
-        gold = [*islice((own for own in sentences if len(own.words) in _DRAWN_WORDS), _DRAWN_TREES)] or sentences[:1]
+        gold = [*islice((own for own in sentences if len(own.words) in _DRAWN_WORDS), _DRAWN_TREES)] or [sentences[0]]
         drawn = (
             [
                 views.Node(own.form, own.upos, own.head, own.deprel, (own.head, own.deprel) != (true.head, true.deprel))
@@ -96,9 +96,9 @@ def _sentences_to_score(data: Treebank, is_training_data: bool) -> tuple[str, li
     if is_training_data and "test" not in data.files:
         if not data.splits.dev:
             raise InputError("The run has no test split and held nothing out. Name a treebank with --data.")
-        return "validation, since there is no test split", list(data.splits.dev.values())
+        return "validation, since there is no test split", list(data.splits.dev)
     split = next(split for split in ("test", "dev", "train") if split in data.files)
     sentences, rejects = data.read(split)
     if rejects.count:
         log.warning("%s", rejects)
-    return ", ".join(file.name for file in data.files[split]), list(sentences.values())
+    return ", ".join(file.name for file in data.files[split]), list(sentences)

@@ -50,13 +50,17 @@ def find_splits(path: Path, setting: str = "data.path") -> dict[str, list[Path]]
 def read_files(files: Sequence[Path], encoding: str | None) -> tuple[dict[str, Sentence], Rejects]:
     """The usable sentences, each under its file's name and line."""
     rejects = Rejects(", ".join(map(str, files)))
-    sentences = {place: sentence for file in files for place, sentence in _read_file(file, encoding, rejects)}
-    if rejects.counts.get(_WITHHELD, 0) > len(sentences):
+    return dict(stream_files(files, encoding, rejects)), rejects
+
+
+def stream_files(files: Sequence[Path], encoding: str | None, rejects: Rejects) -> Iterator[tuple[str, Sentence]]:
+    for file in files:
+        yield from _read_file(file, encoding, rejects)
+    if rejects.counts.get(_WITHHELD, 0) > rejects.total - rejects.count:
         raise InputError(
             f"The words of {rejects.source} are withheld: its forms are only underscores. Some treebanks are "
             "published so for reasons of licence, and their README says how to merge the text back in."
         )
-    return sentences, rejects
 
 
 def _read_file(file: Path, encoding: str | None, rejects: Rejects) -> Iterator[tuple[str, Sentence]]:

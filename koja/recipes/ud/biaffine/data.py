@@ -19,7 +19,6 @@ from koja.recipes.ud.biaffine.encoder import Encoder, lower_layers
 from koja.recipes.ud.biaffine.inputs import targets, text_inputs, word_inputs
 from koja.recipes.ud.biaffine.vocabulary import Vocabulary, describe_treebank
 from koja.recipes.ud.data import Treebank
-from koja.recipes.ud.sentences import Sentence
 
 _ROWS_VERSION = 1
 _SENTENCES_AT_ONCE = 128
@@ -61,7 +60,8 @@ class BiaffineTreebank(Treebank):
                     lower_layers(self.backbone, self.encoder["layers"]), tokenizer, self.encoder["mixed_layers"]
                 )
 
-        def make(sentences: Sequence[Sentence]) -> list[Row]:
+        def make(places: Sequence[int]) -> list[Row]:
+            sentences = [kept[own] if own < len(kept) else self.validation[own - len(kept)] for own in places]
             rows = [
                 text_inputs(own.text, vocabulary, tokenizer) | word_inputs(own, vocabulary) | targets(own, vocabulary)
                 for own in sentences
@@ -72,10 +72,11 @@ class BiaffineTreebank(Treebank):
                 _add_encoded(rows, loaded)
             return rows
 
-        sentences = [*(self.training[index] for index in self.kept), *self.validation]
-        key = [_ROWS_VERSION, self.fingerprint(), self.backbone.revision, self.encoder, self.max_length, len(sentences)]
+        kept = self.training[self.kept]
+        places = range(len(kept) + len(self.validation))
+        key = [_ROWS_VERSION, self.fingerprint(), self.backbone.revision, self.encoder, self.max_length, len(places)]
         key += [version("torch"), version("transformers"), torch.backends.cpu.get_cpu_capability()]
-        return cached_rows("ud", key, sentences, make, records_at_once=_SENTENCES_AT_ONCE, label="Encoding sentences")
+        return cached_rows("ud", key, places, make, records_at_once=_SENTENCES_AT_ONCE, label="Encoding sentences")
 
 
 @torch.no_grad()

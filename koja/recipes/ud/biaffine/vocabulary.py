@@ -1,7 +1,7 @@
 """What the parser knows of a treebank before any training: its labels, its common strings and two lexicons."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from koja.recipes.ud.biaffine.edits import KEEP, apply_edits, find_edits
@@ -15,25 +15,32 @@ _MIN_COUNT = 2
 """Rarer strings train the embedding of the unknown."""
 _MAX_ENTRIES = 50_000
 _MAX_EDITS = 2_000
+CountedPairs = Iterable[tuple[tuple[str, str], int]]
 
 
-def describe_treebank(sentences: Sequence[Sentence]) -> dict[str, Any]:
-    """Plain JSON values for `Vocabulary`."""
-    words = [word for sentence in sentences for word in sentence.words]
-    tokens = [token for sentence in sentences for token in sentence.tokens]
-    multiword = [token for token in tokens if len(token.words) > 1]
-    lemmatised = [word for word in words if word.lemma != BLANK]
+def describe_treebank(sentences: Iterable[Sentence]) -> dict[str, Any]:
+    """Plain JSON values for `Vocabulary`, from one pass that keeps only counts."""
+    counts: dict[str, Counter[Any]] = defaultdict(Counter)
+    for sentence in sentences:
+        counts["characters"].update(sentence.text)
+        counts["bigrams"].update(bigrams(sentence.text))
+        counts["forms"].update(word.form.lower() for word in sentence.words)
+        for tag in TAGS:
+            counts[tag].update(getattr(word, tag) for word in sentence.words)
+        counts["deprel"].update(word.deprel for word in sentence.words if word.head)
+        counts["lemmas"].update((word.form, word.upos, word.lemma) for word in sentence.words if word.lemma != BLANK)
+        counts["splits"].update((token.form, joined_words(token)) for token in sentence.tokens if len(token.words) > 1)
+        counts["spaced"].update(token.form for token in sentence.tokens if len(token.form.split()) > 1)
+    lemmas, splits = counts["lemmas"].items(), counts["splits"].items()
     return {
-        "characters": _common(letter for sentence in sentences for letter in sentence.text),
-        "bigrams": _common(pair for sentence in sentences for pair in bigrams(sentence.text)),
-        "forms": _common(word.form.lower() for word in words),
-        **{tag: sorted({getattr(word, tag) for word in words}) for tag in TAGS},
-        "deprel": sorted({word.deprel for word in words if word.head} - {ROOT}) or ["dep"],
-        "lemma_edits": _common_edits((word.form, word.lemma) for word in lemmatised),
-        "split_edits": _common_edits((token.form, joined_words(token)) for token in multiword),
-        "lemmas": _lexicon((f"{word.form}\t{word.upos}", word.lemma) for word in lemmatised),
-        "splits": _lexicon((token.form, joined_words(token)) for token in multiword),
-        "spaces_in_words": any(len(token.form.split()) > 1 for token in tokens),
+        **{name: _common(counts[name]) for name in INPUTS},
+        **{tag: sorted(counts[tag]) for tag in TAGS},
+        "deprel": sorted(counts["deprel"].keys() - {ROOT}) or ["dep"],
+        "lemma_edits": _common_edits(((form, lemma), count) for (form, _, lemma), count in lemmas),
+        "split_edits": _common_edits(splits),
+        "lemmas": _lexicon(((f"{form}\t{upos}", lemma), count) for (form, upos, lemma), count in lemmas),
+        "splits": _lexicon(splits),
+        "spaces_in_words": bool(counts["spaced"]),
     }
 
 
@@ -81,16 +88,20 @@ def joined_words(token: Token) -> str:
     return "\t".join(word.form for word in token.words)
 
 
-def _common(entries: Iterable[str], limit: int = _MAX_ENTRIES) -> list[str]:
-    return sorted(entry for entry, count in Counter(entries).most_common(limit) if count >= _MIN_COUNT)
+def _common(counts: Counter[str], limit: int = _MAX_ENTRIES) -> list[str]:
+    return sorted(entry for entry, count in counts.most_common(limit) if count >= _MIN_COUNT)
 
 
-def _common_edits(pairs: Iterable[tuple[str, str]]) -> list[str]:
-    return sorted({KEEP, *_common((edit for pair in pairs for edit in find_edits(*pair)), _MAX_EDITS)})
+def _common_edits(pairs: CountedPairs) -> list[str]:
+    counts: Counter[str] = Counter()
+    for pair, count in pairs:
+        for edit in find_edits(*pair):
+            counts[edit] += count
+    return sorted({KEEP, *_common(counts, _MAX_EDITS)})
 
 
-def _lexicon(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+def _lexicon(pairs: CountedPairs) -> dict[str, str]:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    for key, value in pairs:
-        counts[key][value] += 1
+    for (key, value), count in pairs:
+        counts[key][value] += count
     return {key: values.most_common(1)[0][0] for key, values in counts.items()}

@@ -1,0 +1,130 @@
+"""A table's rows with one spelling for each name. Python sees only the distinct values that are not clean already."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from koja.data.rejects import Rejects
+from koja.data.tables import Table
+from koja.errors import InputError
+from koja.recipes.names.spelling import UnusableError, clean_age, clean_name
+from koja.recipes.names.tokens import tokenise
+
+OVER_MAX_LEN = "not shorter than data.max_len"
+_ALREADY_CLEAN = {"ko": "^[가-힣]+$", "ja": "^[ぁ-ゖ][ぁ-ゖゝゞー]*( [ぁ-ゖゝゞー]+)*$"}
+_VALUES_AT_ONCE = 200_000
+_HASH_TABLES = 8
+Codes = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class CleanRows:
+    names: pa.Array
+    """Each once, in order of first appearance."""
+    first_row: NDArray[np.int64]
+    name_of_row: Codes
+    years: NDArray[np.int16]
+    rejects: Rejects
+
+
+def clean_rows(
+    table: Table, label: str, language: str, *, max_len: int | None = None, max_tokens: int | None = None
+) -> CleanRows:
+    spellings, spelling_of_row = _distinct(_as_text(table.columns[0], label))
+    raw_ages, age_of_row = _distinct(_as_text(table.columns[1], label))
+    names, name_problems = _clean_names(spellings, language, max_len, max_tokens)
+    ages, age_problems = _clean_ages(raw_ages)
+    is_usable = names.is_valid().to_numpy(zero_copy_only=False)[spelling_of_row] & (ages >= 0)[age_of_row]
+
+    rejects = Rejects(label, total=len(is_usable) + len(table.broken))
+    for cause, line, text in table.broken:
+        rejects.add(cause, f"line {line}", text)
+    for row in map(int, np.flatnonzero(~is_usable)):
+        name, age = int(spelling_of_row[row]), int(age_of_row[row])
+        cause = name_problems.get(name) or age_problems[age]
+        rejects.add(cause, table.place(row), (spellings[name].as_py(), raw_ages[age].as_py()))
+
+    codes = spelling_of_row[is_usable]
+    if names is not spellings:  # several spellings may be one name
+        names, name_of_spelling = _distinct(names)
+        codes = name_of_spelling[codes]
+    first_row, name_of_row = _in_order_of_appearance(codes, len(names))
+    return CleanRows(names.take(codes[first_row]), first_row, name_of_row, ages[age_of_row[is_usable]], rejects)
+
+
+def in_pieces(values: Any) -> Iterator[Any]:
+    """Few enough at a time to be made into Python's objects."""
+    return (values[start : start + _VALUES_AT_ONCE] for start in range(0, len(values), _VALUES_AT_ONCE))
+
+
+def _clean_names(
+    spellings: pa.Array, language: str, max_len: int | None, max_tokens: int | None
+) -> tuple[pa.Array, dict[int, str]]:
+    """Null for a name that cannot be used, and the cause by its place."""
+
+    def clean(place: int, value: object) -> str | None:
+        try:
+            name = clean_name(value, language)
+            if max_len is not None and len(name) >= max_len:
+                raise UnusableError(OVER_MAX_LEN)
+            if max_tokens is not None and len(name) > max_tokens and len(tokenise(name)) > max_tokens:
+                raise UnusableError(f"too long for the model (data.{language}.max_tokens is {max_tokens})")
+        except UnusableError as error:
+            problems[place] = str(error)
+            return None
+        return name
+
+    problems: dict[int, str] = {}
+    surely_short = min(2**31 if max_len is None else max_len - 1, max_tokens or 2**31)
+    is_clean = pc.match_substring_regex(spellings, _ALREADY_CLEAN[language])
+    is_odd = pc.invert(pc.and_(is_clean, pc.less_equal(pc.utf8_length(spellings), surely_short))).fill_null(True)
+    cleaned = [
+        pa.array(map(clean, places.tolist(), spellings.take(places).to_pylist()), pa.large_string())
+        for places in in_pieces(np.flatnonzero(is_odd))
+    ]
+    return pc.replace_with_mask(spellings, is_odd, pa.concat_arrays(cleaned)) if cleaned else spellings, problems
+
+
+def _clean_ages(values: pa.Array) -> tuple[NDArray[np.int16], dict[int, str]]:
+    """-1 for an age that cannot be used, and the cause by its place."""
+    ages, problems = np.full(len(values), -1, np.int16), {}
+    for place, value in enumerate(values.to_pylist()):
+        try:
+            ages[place] = clean_age(value)
+        except UnusableError as error:
+            problems[place] = str(error)
+    return ages, problems
+
+
+def _as_text(column: pa.Array, label: str) -> pa.Array:
+    try:
+        return (column.dictionary_decode() if pa.types.is_dictionary(column.type) else column).cast(pa.large_string())
+    except pa.ArrowException as error:
+        raise InputError(f"{label}: a column of type {column.type} holds neither names nor ages.") from error
+
+
+def _distinct(column: pa.Array) -> tuple[pa.Array, Codes]:
+    """Each value once, and every row's place among them. One hash table for millions of names would take gigabytes."""
+    last_bytes = pc.binary_slice(column.cast(pa.large_binary()), -1).dictionary_encode(null_encoding="encode")
+    tables = last_bytes.indices.to_numpy() % _HASH_TABLES
+    values, codes = [], np.empty(len(column), np.int32)
+    for table in range(_HASH_TABLES):
+        encoded = column.filter(rows := tables == table).dictionary_encode(null_encoding="encode")
+        codes[rows] = encoded.indices.to_numpy() + sum(map(len, values))
+        values.append(encoded.dictionary)
+    return pa.concat_arrays(values), codes
+
+
+def _in_order_of_appearance(codes: Codes, count: int) -> tuple[NDArray[np.int64], Codes]:
+    """The first row of each code that occurs, and the codes renumbered in that order."""
+    first = np.full(count, len(codes))
+    np.minimum.at(first, codes, np.arange(len(codes)))
+    first = np.sort(first[first < len(codes)])
+    renumbered = np.empty(count, np.int32)
+    renumbered[codes[first]] = np.arange(len(first))
+    return first, renumbered[codes]

@@ -1,0 +1,93 @@
+"""What the cache holds of a table: its names, split and tokenised a few at a time, and its rows."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from koja.data.cache import Arrays, Pieces, digest
+from koja.recipes.names.cleaning import CleanRows, clean_rows, in_pieces
+from koja.recipes.names.sources import Source, TableOptions
+from koja.recipes.names.spelling import AGE_GROUPS
+from koja.recipes.names.tokens import END, PAD, SMALL_KANA, UNKNOWN, Vocabulary
+
+TRAIN, VALIDATION, TEST = range(3)
+
+
+def prepare(source: Source, options: TableOptions, max_len: int, held_out_share: float) -> Arrays:
+    rows = clean_rows(source.read(), source.label, options.language, max_len=max_len, max_tokens=options.max_tokens)
+    pa.default_memory_pool().release_unused()
+    splits = assign_splits(rows, held_out_share)
+    known: set[str] = set()
+    longest = 0
+    for names, own_splits in zip(in_pieces(rows.names), in_pieces(splits), strict=True):
+        tokens, counts = _tokens(names)
+        known.update(tokens.filter(np.repeat(own_splits == TRAIN, counts)).unique().to_pylist())
+        longest = max(longest, int(counts.max()))
+    vocabulary = Vocabulary.of(known)
+    text = np.dtype((str, pc.max(pc.utf8_length(rows.names)).as_py() or 1))
+    spelt = Pieces((len(splits),), text, lambda: (np.array(own.to_pylist(), text) for own in in_pieces(rows.names)))
+    arrays = {
+        "names": spelt,
+        "tokens": Pieces((len(splits), longest + 1), np.dtype(np.int16), lambda: _ids(rows.names, vocabulary, longest)),
+        "split": splits,
+        "first_row": rows.first_row,
+        "name_of_row": rows.name_of_row,
+        "years": rows.years,
+        "training_rows": np.flatnonzero(splits[rows.name_of_row] == TRAIN),
+    }
+    spaces = pc.count_substring(rows.names, " ").to_numpy()
+    facts = {
+        "vocabulary": vocabulary.tokens,
+        "oddly_spaced": int((spaces != 1).sum()) if options.language == "ja" else 0,
+        "longest": longest,
+        "fingerprint": digest(spelt, rows.name_of_row, rows.years),
+        "rejects": asdict(rows.rejects),
+    }
+    return Arrays(arrays, facts)
+
+
+def groups_of(years: NDArray[np.integer]) -> NDArray[np.int64]:
+    return np.minimum(np.maximum(years // 10, 0), AGE_GROUPS - 1, dtype=np.int64)
+
+
+def assign_splits(rows: CleanRows, held_out_share: float) -> NDArray[np.int8]:
+    """By a hash of the name alone, since full names repeat: every seed, stage and table holds out the same names."""
+    encoded = (name for names in in_pieces(rows.names.cast(pa.large_binary())) for name in names.to_pylist())
+    draws = np.fromiter(map(zlib.crc32, encoded), np.uint32, len(rows.names)) / 2**32
+    splits = np.select([draws < held_out_share, draws < 2 * held_out_share], [VALIDATION, TEST], TRAIN).astype(np.int8)
+    groups = groups_of(rows.years)
+    trained = np.bincount(groups[splits[rows.name_of_row] == TRAIN], minlength=AGE_GROUPS)
+    for group in np.flatnonzero(trained == 0):  # a small group must not vanish
+        splits[rows.name_of_row[groups == group]] = TRAIN
+    return splits
+
+
+def _tokens(names: pa.Array) -> tuple[pa.Array, NDArray[np.int64]]:
+    """As `tokenise`, for many clean names: all their tokens, and how many each has. It cuts Arrow's own bytes anew."""
+    offsets = np.frombuffer(names.buffers()[1], np.int64, len(names) + 1, 8 * names.offset)
+    content = names.buffers()[2][offsets[0] : offsets[-1]]
+    letters = np.frombuffer(content.to_pybytes().decode().encode("utf-32-le"), np.uint32)
+    is_space = letters == ord(" ")
+    starts = np.concatenate([[0], np.where(is_space, 1, 3).cumsum()])  # Hangul and kana take three bytes
+    opens = np.append(~np.isin(letters, [*map(ord, SMALL_KANA)], kind="table"), True)
+    opens[1:] |= is_space
+    opens[np.searchsorted(starts, offsets - offsets[0])] = True
+    cuts = starts[opens]
+    tokens = pa.LargeStringArray.from_buffers(len(cuts) - 1, pa.py_buffer(cuts), content)
+    return tokens, np.diff(np.searchsorted(cuts, offsets - offsets[0]))
+
+
+def _ids(names: pa.Array, vocabulary: Vocabulary, longest: int) -> Iterator[NDArray[np.int16]]:
+    """As `Vocabulary.encode`."""
+    for piece in in_pieces(names):
+        tokens, counts = _tokens(piece)
+        ids = np.full((len(piece), longest + 1), PAD, np.int16)
+        found = pc.index_in(tokens, pa.array(vocabulary.tokens, tokens.type)).fill_null(UNKNOWN)
+        ids[np.arange(longest + 1) < counts[:, None]] = found.to_numpy()
+        ids[np.arange(len(piece)), counts] = END
+        yield ids
