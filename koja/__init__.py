@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from koja.data.adapters import FromDataModule, FromDatasets
     from koja.data.module import DataReport, ScheduledDataModule
     from koja.data.schedule import EpochSchedule, Schedule, ShuffledSchedule
     from koja.data.step import Step, gather
@@ -17,6 +18,8 @@ __version__ = "0.1.0"
 __all__ = [
     "DataReport",
     "EpochSchedule",
+    "FromDataModule",
+    "FromDatasets",
     "InputError",
     "Schedule",
     "ScheduledDataModule",
@@ -31,6 +34,8 @@ __all__ = [
 _HOMES = {
     "DataReport": "koja.data.module",
     "EpochSchedule": "koja.data.schedule",
+    "FromDataModule": "koja.data.adapters",
+    "FromDatasets": "koja.data.adapters",
     "InputError": "koja.errors",
     "Schedule": "koja.data.schedule",
     "ScheduledDataModule": "koja.data.module",

@@ -1,0 +1,85 @@
+import json
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from support import TOY_CONF
+from support import koja as command
+from torch.utils.data import ChainDataset, WeightedRandomSampler
+
+import koja
+from koja.testing import Contract
+
+sys.path.append(str(TOY_CONF.parent))
+from ordinary import Noisy, NoisyModule
+
+
+def opened(data):
+    data.setup("fit")
+    return data
+
+
+def test_an_ordinary_module_and_datamodule_keep_the_contract_and_are_tested_by_evaluate(tmp_path):
+    contract = Contract(["data=ordinary", "model=ordinary"], tmp_path, config_dir=TOY_CONF)
+    for check in (contract.check_resume, contract.check_workers, contract.check_ranks, contract.check_export):
+        check()
+    assert contract.unbroken.summary()["ticks"] == 8 * 48  # of 50 records, without the short batch
+    assert contract.unbroken.summary()["metrics"]["val/acc"] > 0.8
+    evaluate = "evaluate", contract.unbroken.path, "--json", "--config-dir", TOY_CONF
+    assert json.loads(command(*evaluate, env={"KOJA_TRUST": "ordinary,torch.nn"}).stdout) == {"test/records": 7}
+
+
+def test_datasets_are_collated_and_each_record_comes_once_an_epoch():
+    data = opened(koja.FromDatasets(range(10), range(10, 13), collate_fn=sum, batch_size=4))
+    schedule = data.schedule(0)
+    assert sorted(np.concatenate([schedule[step] for step in range(3)])) == [*range(10)]
+    assert data.load(np.array([2, 5])) == 7
+    assert [data.load_validation(batch) for batch in data.validation_batches()] == [33]
+
+
+def test_a_sampler_is_keyed_by_the_epoch():
+    sampler = WeightedRandomSampler([0] * 45 + [1] * 5, 20)
+    data = opened(koja.FromDataModule(NoisyModule(sampler=sampler), batch_size=20))
+    first, second = data.schedule(0)[0], data.schedule(0)[1]
+    assert set(first) <= set(range(45, 50))
+    assert first.tolist() == data.schedule(0)[0].tolist() != second.tolist()
+
+
+def test_the_fingerprint_follows_the_records_and_not_their_place(tmp_path):
+    def fingerprint(name, seed, **options):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "seed").write_text(str(seed))
+        return koja.FromDatasets(partial(Noisy, **options), path=str(tmp_path / name), batch_size=4).fingerprint()
+
+    assert fingerprint("here", 1) == fingerprint("moved", 1) != fingerprint("other", 2)
+    assert fingerprint("shorter", 1, records=69) != fingerprint("again", 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "advice"),
+    [
+        (lambda: koja.FromDatasets(Noisy(own_generator=True), batch_size=4), "generator of its own"),
+        (lambda: koja.FromDatasets(ChainDataset([]), batch_size=4), "map-style"),
+        (lambda: koja.FromDatasets(Noisy(), path=".", batch_size=4), "would not get it"),
+        (lambda: koja.FromDatasets(Noisy, path="nowhere", batch_size=4), "no file or folder"),
+        (lambda: koja.FromDatasets([], batch_size=4), "no records"),
+        (lambda: koja.FromDatasets([1], drop_last=True, batch_size=4), "too few"),
+        (lambda: koja.FromDataModule(NoisyModule(batch_size=1, batch_sampler=[[0]]), batch_size=4), "own batches"),
+        (
+            lambda: koja.FromDataModule(
+                NoisyModule(sampler=WeightedRandomSampler([1] * 50, 50, generator=torch.Generator())), batch_size=4
+            ),
+            "Leave out generator=",
+        ),
+    ],
+)
+def test_what_could_not_resume_is_told_why(make, advice):
+    with pytest.raises(koja.InputError, match=advice):
+        opened(make()).schedule(0)
+
+
+def test_a_bare_datamodule_is_pointed_to_the_adapter(run):
+    bare = "--config-dir", TOY_CONF, "data=toy", "model=toy", "data._target_=ordinary.NoisyModule"
+    assert "Wrap it in koja.FromDataModule" in command("train", *bare, f"run_dir={run}", code=2).stderr
