@@ -19,7 +19,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/pip install --quiet --constraint constraints.txt --group bench
-	$(BIN)/python -m scripts.resume $(ARGS)
+	$(BIN)/python -m scripts.bench $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

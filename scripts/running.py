@@ -1,12 +1,50 @@
 """What the recipes' benchmarks share: koja as a command, and figures with their spread."""
 
+import argparse
 import json
 import statistics
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+import time
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
+
+Parts = dict[str, tuple[str, Callable[[Path], None]]]
+"""By name: a title, and a measurement that is given a folder to work in."""
+
+
+def run_parts(
+    program: str,
+    add_arguments: Callable[[argparse.ArgumentParser], None],
+    parts: Callable[[argparse.Namespace], Parts],
+    on_request: Collection[str] = (),
+) -> None:
+    parser = argparse.ArgumentParser(program)
+    add_arguments(parser)
+    names = list(parts(parser.parse_args([])))
+    parser.add_argument("--only", nargs="+", choices=names, default=[own for own in names if own not in on_request])
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        title, measure = parts(arguments)[name]
+        print(f"\n## {title}\n", flush=True)
+        with tempfile.TemporaryDirectory(prefix="koja-bench-") as work:
+            measure(Path(work) / name)
+        sys.stdout.flush()
+
+
+def seconds_of(*arguments: object, code: int = 0) -> float:
+    """Of a new Python process with these arguments."""
+    started = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, encoding="utf-8")
+    if done.returncode != code:
+        raise RuntimeError(f"{arguments} exited with {done.returncode}:\n{done.stderr}")
+    return time.perf_counter() - started
+
+
+def ratios(first: Sequence[float], second: Sequence[float]) -> list[float]:
+    return [one / other for one, other in zip(first, second, strict=True)]
 
 
 def koja(*arguments: object) -> str:
@@ -21,4 +59,6 @@ def summary(run: Path) -> dict[str, Any]:
 
 def spread(values: Sequence[float], unit: str = "") -> str:
     """The median, then the least and the greatest."""
-    return f"{statistics.median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
+    figures = statistics.median(values), min(values), max(values)
+    median, least, greatest = (f"{own:,.0f}" if own >= 1000 else f"{own:.3g}" for own in figures)
+    return f"{median}{unit} ({least} to {greatest})"

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from filelock import FileLock
@@ -18,6 +19,7 @@ from koja.hints import expand
 
 log = logging.getLogger(__name__)
 _MANIFEST = ".complete.json"
+_MAPPED: WeakValueDictionary[tuple[Path, int, int], np.ndarray] = WeakValueDictionary()
 
 
 class Pieces(NamedTuple):
@@ -99,8 +101,17 @@ def cached_arrays(kind: str, key: Any, build: Callable[[], Arrays]) -> Arrays:
         (folder / "facts.json").write_text(json.dumps(built.facts))
 
     folder = cached_folder(kind, key, write)
-    arrays = {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in folder.glob("*.npy")}
+    arrays = {path.stem: _mapped(path) for path in folder.glob("*.npy")}
     return Arrays(arrays, json.loads((folder / "facts.json").read_text()))
+
+
+def _mapped(path: Path) -> np.ndarray:
+    """Once for all its readers, since each mapping of a page would count as memory again."""
+    status = path.stat()
+    identity = path, status.st_ino, status.st_mtime_ns
+    if (array := _MAPPED.get(identity)) is None:
+        array = _MAPPED[identity] = np.asarray(np.load(path, mmap_mode="r"))
+    return array
 
 
 def _save(array: np.ndarray | Pieces, path: Path) -> None:

@@ -1,13 +1,19 @@
 import argparse
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from scripts.resume import costs, kills
+from scripts.running import Parts, run_parts
 
 
-def main() -> None:
-    parts: dict[str, tuple[str, Callable[[Path], None]]] = {
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--elastic", type=int, default=30)
+    parser.add_argument("--signals", type=int, default=30)
+    parser.add_argument("--run", type=Path, help="a finished default run to read the time spent saving from")
+
+
+def parts(arguments: argparse.Namespace) -> Parts:
+    return {
         "kills": (
             "SIGKILL at a random moment, on 1 to 3 ranks, then resumed on as many",
             lambda work: kills.compare_kills(work, kills.draw_moments(arguments.kills, [1, 2, 3])),
@@ -26,19 +32,7 @@ def main() -> None:
         "bitwise": ("The cost of bitwise", costs.cost_of_bitwise),
         "saving": ("Time spent saving", lambda work: costs.share_spent_saving(work, arguments.run)),
     }
-    parser = argparse.ArgumentParser("python -m scripts.resume", description="Measure the resume guarantees.")
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--elastic", type=int, default=30)
-    parser.add_argument("--signals", type=int, default=30)
-    parser.add_argument("--run", type=Path, help="a finished default run to read the time spent saving from")
-    arguments = parser.parse_args()
-    for name in arguments.only:
-        title, measure = parts[name]
-        print(f"\n## {title}\n", flush=True)
-        with tempfile.TemporaryDirectory(prefix="koja-bench-") as work:
-            measure(Path(work) / name)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts("python -m scripts.resume", add_arguments, parts)

@@ -2,14 +2,11 @@
 
 import json
 import random
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 from koja.runs.folder import Run, to_yaml
-from scripts.running import koja, spread, summary
+from scripts.running import koja, seconds_of, spread, summary
 
 _ROUNDS, _JOBS, _RUNS = 3, 6, 1000
 _ONE_STEP = "experiment=gan_tiny", "max_ticks=1", "trainer.limit_val_batches=0"
@@ -22,19 +19,13 @@ def main() -> None:
         _listing(Path(work))
 
 
-def _seconds(*arguments: object) -> float:
-    started = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
-    return time.perf_counter() - started
-
-
 def _starting(work: Path) -> None:
     """Whole jobs of one step, with their saving and export."""
     imports, firsts, others = [], [], []
     for attempt in range(_ROUNDS):
-        imports.append(_seconds("-c", "import pytorch_lightning"))
+        imports.append(seconds_of("-c", "import pytorch_lightning"))
         one, many = (
-            _seconds(
+            seconds_of(
                 "-m",
                 "koja",
                 "train",
@@ -58,7 +49,7 @@ def _listing(work: Path) -> None:
         changes = {"run_dir": str(folder), "seed": number % 3, "model": config["model"] | {"lr": random.random()}}
         (folder / "config.yaml").write_text(to_yaml(config | changes))
         (folder / "summary.json").write_text(json.dumps(original | {"metrics": {"val/SWD": random.random()}}))
-    times = [_seconds("-m", "koja", "runs", work / "many") for _ in range(_ROUNDS)]
+    times = [seconds_of("-m", "koja", "runs", work / "many") for _ in range(_ROUNDS)]
     print(f"Listing {_RUNS:,} runs: {spread(times, ' s')}")
 
 

@@ -35,10 +35,10 @@ def prepare(source: Source, options: TableOptions, max_len: int, held_out_share:
         "names": spelt,
         "tokens": Pieces((len(splits), longest + 1), np.dtype(np.int16), lambda: _ids(rows.names, vocabulary, longest)),
         "split": splits,
-        "first_row": rows.first_row,
+        "first_row": rows.first_row.astype(np.int32),
         "name_of_row": rows.name_of_row,
         "years": rows.years,
-        "training_rows": np.flatnonzero(splits[rows.name_of_row] == TRAIN),
+        "training_rows": np.flatnonzero(splits[rows.name_of_row] == TRAIN).astype(np.int32),
     }
     spaces = pc.count_substring(rows.names, " ").to_numpy()
     facts = {

@@ -66,7 +66,7 @@ class NameRecords:
     def first_rows(self, split: int | None = None) -> Indices:
         """One row for each distinct name, of a split or of the whole table."""
         rows = self._arrays["first_row"]
-        return np.array(rows if split is None else rows[self._arrays["split"] == split])
+        return np.array(rows if split is None else rows[self._arrays["split"] == split], np.int64)
 
     def batch(self, rows: Indices) -> NameBatch:
         names, years = self._arrays["name_of_row"][rows], self.years[rows].astype(np.int64)

@@ -1,0 +1,34 @@
+"""`make bench`: the speed figures, and then those of resuming."""
+
+import argparse
+
+from scripts.resume import __main__ as resume
+from scripts.running import Parts, run_parts
+from scripts.speed import pairs, rates, scale, starting
+from scripts.speed.jobs import JOBS, RECIPES, Jobs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for recipe in RECIPES:
+        parser.add_argument(f"--{recipe}", metavar="PATH", help="data to time on, in place of the embedded sample")
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="which trainings to time")
+    parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for each of those trainings")
+    resume.add_arguments(parser)
+
+
+def parts(arguments: argparse.Namespace) -> Parts:
+    jobs = Jobs(arguments.jobs, {recipe: getattr(arguments, recipe) for recipe in RECIPES}, arguments.set)
+    return {
+        "commands": ("Commands beside the imports that they avoid", starting.commands),
+        "pairs": ("Name pairs a second", lambda work: pairs.beside_tokenising(arguments.names)),
+        "rates": ("Training beside a bare loop", lambda work: rates.beside_a_bare_loop(jobs, work)),
+        "tweaks": ("A bare loop's rate with each tweak", lambda work: rates.tweaks(jobs, work)),
+        "ranks": ("Two ranks of one thread against one", lambda work: rates.two_ranks(jobs, work)),
+        "scale": ("Ten times the data", lambda work: scale.ten_times(jobs, work)),
+        "lancedb": ("Ten million name rows from LanceDB", scale.ten_million_rows),
+        **resume.parts(arguments),
+    }
+
+
+if __name__ == "__main__":
+    run_parts("make bench ARGS=...", add_arguments, parts, on_request=["tweaks"])

@@ -1,0 +1,1 @@
+"""How fast koja starts, loads and trains, each figure beside its baseline."""

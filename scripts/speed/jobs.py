@@ -1,0 +1,99 @@
+"""The trainings that are timed: each recipe at its default size, in a process of its own."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from scripts.running import koja
+
+RECIPES = ("names", "ud", "speech", "images", "text")
+_STAGE1_TICKS = 200_000
+"""Enough for its names to end where real ones do, on which the cost of stage 2's steps depends."""
+
+
+class Job(NamedTuple):
+    recipe: str
+    overrides: Sequence[str]
+    steps_per_lap: int
+    half_batch: int
+
+
+JOBS = {
+    "stage1": Job("names", ["data=stage1"], 10, 256),
+    "stage2": Job("names", ["data=stage2"], 4, 256),
+    "ud": Job("ud", ["data=ud"], 4, 8),
+    "speech": Job("speech", ["data=speech"], 8, 16),
+    "gan8": Job("images", ["data=images"], 24, 8),
+    "gan32": Job("images", ["data=images", "data.images_per_stage={8:16,16:16}"], 8, 8),
+    "sae": Job("text", ["data=text"], 6, 512),
+}
+
+
+class Laps(NamedTuple):
+    seconds: dict[str, list[float]]
+    """By runner, for each lap. "waiting" is the part of koja's that went on waiting for data."""
+    warming_seconds: dict[str, float]
+    first_step_at: float
+
+
+@dataclass
+class Jobs:
+    names: Sequence[str]
+    paths: Mapping[str, str | None]
+    settings: Sequence[str] = ()
+
+    def each(self, work: Path) -> Iterator[tuple[str, Job]]:
+        for name in self.names:
+            job = JOBS[name]
+            data = [] if (path := self.paths.get(job.recipe)) is None else [f"data.path={path}"]
+            if name == "stage2":
+                short = f"max_ticks={_STAGE1_TICKS}", "trainer.limit_val_batches=0", "trainer.enable_progress_bar=false"
+                koja("train", "data=stage1", *data, *short, *self.settings, f"run_dir={work / 'stage1'}")
+                data.append(f"stage1.run={work / 'stage1'}")
+            yield name, job._replace(overrides=[*job.overrides, *data, *self.settings])
+
+
+class Raced:
+    """A job's process, started at once. It watches that process's memory while it waits."""
+
+    def __init__(
+        self, job: Job, *overrides: object, laps: int, rivals: Sequence[str] = (), env: Mapping[str, str] | None = None
+    ) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="koja-bench-")
+        self._file, self._log = Path(self._folder.name, "laps.json"), Path(self._folder.name, "log")
+        race = f"file: '{self._file}', laps: {laps}, steps_per_lap: {job.steps_per_lap}, rivals: {list(rivals)}"
+        arguments = [
+            *job.overrides,
+            *map(str, overrides),
+            f"+callbacks.race={{_target_: scripts.speed.race.Race, {race}}}",
+        ]
+        arguments += ["validation.every_ticks=1000000000", f"run_dir={self._folder.name}/run"]
+        self.started_at = time.time()
+        self.peak_bytes = self.peak_own_bytes = self.own_bytes = 0
+        """Resident. Its own leaves out mapped files, which the system may drop whenever it likes."""
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen([sys.executable, "-m", "koja", "train", *arguments], stderr=log, env=env)
+
+    def wait(self, *, watch: bool = False) -> Laps:
+        process = psutil.Process(self._process.pid)
+        while watch and self._process.poll() is None and not self._file.exists():
+            memory = process.memory_info()
+            self.own_bytes = memory.rss - memory.shared or self.own_bytes
+            self.peak_bytes, self.peak_own_bytes = (
+                max(self.peak_bytes, memory.rss),
+                max(self.peak_own_bytes, self.own_bytes),
+            )
+            time.sleep(0.02)
+        self._process.wait()
+        with self._folder:
+            if not self._file.exists():
+                raise RuntimeError(f"The run ended before its laps did:\n{self._log.read_text()}")
+            return Laps(*json.loads(self._file.read_text()))

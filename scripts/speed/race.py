@@ -1,0 +1,87 @@
+"""A callback that times a real run in laps, each beside bare loops over the same steps from the same weights."""
+
+import json
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.utilities import move_data_to_device
+
+from koja.data.loader import TrainingSteps
+from koja.data.step import MicroBatch, Step
+from scripts.speed.bare import BareLoop
+
+_WARM_STEPS = 3
+
+
+class Race(Callback):
+    """Writes the laps' seconds to `file`, and ends the process. The first lap only warms up.
+
+    Args:
+        rivals: "bare", or any of `bare.TWEAKS`.
+    """
+
+    def __init__(self, file: str, laps: int, steps_per_lap: int, rivals: Sequence[str] = ()) -> None:
+        self.file, self.laps, self.steps_per_lap, self.rivals = Path(file), laps, steps_per_lap, rivals
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+        self.loops: dict[str, BareLoop] = {}
+        self.started: float | None = None
+        self.first_step_at: float | None = None
+        self.waited = 0.0
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Step, batch_idx: int) -> None:
+        self.first_step_at = self.first_step_at or time.time()
+        self.waited += batch.waited_seconds
+        if batch.index < _WARM_STEPS or (batch.index - _WARM_STEPS) % self.steps_per_lap:
+            return
+        if self.started is not None:
+            self.seconds["koja"].append(_now(module) - self.started)
+            self.seconds["waiting"].append(self.waited)
+        if len(self.seconds["koja"]) > self.laps:
+            self._finish(trainer)
+        if self.rivals:
+            self._run_rivals(module, _loaded(trainer, range(batch.index, batch.index + self.steps_per_lap)))
+        self.started, self.waited = _now(module), 0.0
+
+    def _run_rivals(self, module: LightningModule, steps: list[Step]) -> None:
+        mode = torch.get_deterministic_debug_mode()
+        torch.set_deterministic_debug_mode(0)
+        self.loops = self.loops or {name: BareLoop(module, None if name == "bare" else name) for name in self.rivals}
+        for name, loop in self.loops.items():
+            loop.catch_up()
+            self.seconds[name].append(_timed(loop.train, steps, module))
+        torch.set_deterministic_debug_mode(mode)
+
+    def _finish(self, trainer: Trainer) -> None:
+        if trainer.is_global_zero:
+            seconds = {name: laps[1 : self.laps + 1] for name, laps in self.seconds.items()}
+            warming = {name: laps[0] for name, laps in self.seconds.items()}
+            self.file.write_text(json.dumps([seconds, warming, self.first_step_at]))
+        trainer.strategy.barrier()
+        os._exit(0)  # saving and exporting would take longer than the race
+
+
+def _loaded(trainer: Trainer, numbers: range) -> list[Step]:
+    data: Any = trainer.datamodule  # type: ignore[attr-defined]
+    steps = [*map(TrainingSteps(data, data.schedule(data.seed), data.seed, data.budget_steps).__getitem__, numbers)]
+    for step in steps:
+        device = trainer.strategy.root_device
+        step.share = [MicroBatch(*own[:2], move_data_to_device(own.batch, device)) for own in step.share]
+    return steps
+
+
+def _timed(train: Callable[[list[Step]], None], steps: list[Step], module: LightningModule) -> float:
+    started = _now(module)
+    train(steps)
+    return _now(module) - started
+
+
+def _now(module: LightningModule) -> float:
+    if module.device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
