@@ -1,10 +1,14 @@
 """Which of a user's files are for training, for validation and for testing."""
 
+import logging
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from koja.errors import InputError
+from koja.hints import expand
 
+log = logging.getLogger(__name__)
 SPLITS = ("train", "dev", "test")
 _SPLIT_OF_WORD = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -38,3 +42,31 @@ def with_named_splits(found: Splits, named: Splits) -> Splits:
         raise InputError("data.train_path, data.dev_path and data.test_path must not name the same file twice.")
     left = {split: [file for file in files if file.resolve() not in taken] for split, files in found.items()}
     return {split: files for split, files in (left | named).items() if files}
+
+
+def find_split_files(
+    path: str | Path | None, named_paths: Mapping[str, str | None], find: Callable[[Path, str], Splits]
+) -> Splits:
+    """From `data.path` and `data.<split>_path`. `find` is given a path, and the setting to name in an error."""
+    named = {
+        split: named_split(find(expand(own), f"data.{split}_path"), split, expand(own))
+        for split, own in named_paths.items()
+        if own
+    }
+    return with_named_splits({} if path is None else find(expand(path), "data.path"), named)
+
+
+def seen_splits(splits: Splits) -> list[str]:
+    """Those that a run reads. The first is trained on, and the test split is not even opened."""
+    return [split for split in ("train", "dev") if split in splits]
+
+
+def check_training_split(splits: Splits) -> None:
+    if not seen_splits(splits):
+        raise InputError("There is no training split, and a test split is never trained on. Give data.train_path=FILE.")
+    if "train" not in splits:
+        log.warning("There is no training split, so the run trains on the dev split.")
+
+
+def scored_split(splits: Splits) -> str:
+    return next(split for split in reversed(SPLITS) if split in splits)

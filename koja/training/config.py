@@ -128,6 +128,15 @@ class Request:
         return config
 
 
+def first_stage(config: Config) -> Config:
+    """Stage 1 reads the same data as the main stage unless told otherwise."""
+    return {**config["stage1"], "data": config["data"] | config["stage1"]["data"]}
+
+
+def default_threads(config: Config, ranks_here: int, cores: int) -> int:
+    return 1 if config["bitwise"] else max(1, cores // max(1, ranks_here))
+
+
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 

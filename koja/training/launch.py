@@ -9,7 +9,7 @@ from koja import logs
 from koja.errors import InputError, KojaError
 from koja.processes import end_children
 from koja.runs.folder import Run
-from koja.training.config import Request
+from koja.training.config import Request, default_threads
 from koja.training.outcome import Outcome, conclude
 from koja.training.plan import Plan, make_plan, say_finished
 from koja.training.ranks import Ranks
@@ -58,7 +58,8 @@ def train(request: Request, cores: int | None = None) -> int:
         say_finished(plan.run_dir)
         return 0
     own = [ranks] if ranks is not None else _own_ranks(plan)
-    _settle_threads(plan, own[0].local_size, cores or _DEFAULT_THREADS_PER_NODE)
+    if plan.config["threads"] is None:
+        plan.config["threads"] = default_threads(plan.config, own[0].local_size, cores or _DEFAULT_THREADS_PER_NODE)
     if ranks is None and own[0].size > 1:
         from koja.training.supervisor import supervise
 
@@ -106,9 +107,3 @@ def _own_ranks(plan: Plan) -> list[Ranks]:
             )
     first = Ranks(size=count * nodes, local_size=count)
     return [replace(first, rank=int(node) * count + local, local_rank=local) for local in range(count)]
-
-
-def _settle_threads(plan: Plan, ranks_here: int, cores: int) -> None:
-    config = plan.config
-    if config["threads"] is None:
-        config["threads"] = 1 if config["bitwise"] else max(1, cores // ranks_here)

@@ -19,7 +19,7 @@ from koja.files import writing
 from koja.keyed import reseed
 from koja.runs.model import Blueprint, build_network
 from koja.runs.targets import build, check_arguments, locate
-from koja.training.config import Config, Request
+from koja.training.config import Config, Request, first_stage
 from koja.training.overrides import Override
 
 _PROBED_STEPS = 15
@@ -107,11 +107,11 @@ class Stage:
 
 
 def stage_configs(config: Config) -> dict[str, Config]:
-    """The stages that this run trains itself. Stage 1 reads the same data as the main stage unless told otherwise."""
+    """The stages that this run trains itself."""
     first = config.get("stage1")
     if first is None or first.get("run") is not None:
         return {"main": config}
-    return {"stage1": {**first, "data": {**config["data"], **first["data"]}}, "main": config}
+    return {"stage1": first_stage(config), "main": config}
 
 
 def check_stages(config: Config) -> None:

@@ -19,16 +19,16 @@ from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rows import Padded
 from koja.data.schedule import Indices
-from koja.data.splits import SPLITS, Splits, named_split, with_named_splits
+from koja.data.splits import SPLITS, Splits, check_training_split, find_split_files, seen_splits
 from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_counts, check_number
-from koja.hints import expand
 from koja.recipes.speech.alphabet import Alphabet, outputs_needed
 from koja.recipes.speech.audio import AudioError, open_audio
 from koja.recipes.speech.corpus import TOO_LONG, Corpus, Utterance, open_corpus
-from koja.recipes.speech.features import FRAMES_PER_SECOND, Features
+from koja.recipes.speech.features import Features
 from koja.recipes.speech.language_model import count_ngrams
 from koja.recipes.speech.manifests import TableOptions
+from koja.recipes.speech.overview import overview
 from koja.recipes.speech.sample import sample_manifest
 from koja.recipes.speech.sources import IN_OTHER_SPLIT, Listing, find_splits, list_sources, list_training
 from koja.recipes.speech.tf_examples import check_keys
@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 VALIDATION_FRAMES = 6000
 _CHOSEN = TOO_LONG, IN_OTHER_SPLIT
 _PROBED_CLIPS = 256
-_FIRST_RECORDS = 5
 _WIDE_BAND, _NARROW_BAND = 16_000, 8000
 _SAMPLE_NOTICE = "No data.path: using the embedded sample, Japanese numbers from a small synthesiser."
 
@@ -110,20 +109,14 @@ class Speech(ScheduledDataModule):
 
     @cached_property
     def sources(self) -> Splits:
-        named = {
-            split: named_split(find_splits(expand(path), self.table_options, f"data.{split}_path"), split, expand(path))
-            for split, path in self.named_paths.items()
-            if path
-        }
-        if self.path is not None:
-            return with_named_splits(find_splits(expand(self.path), self.table_options), named)
-        return with_named_splits({} if named else {"train": [sample_manifest()]}, named)
+        def find(path: Path, setting: str) -> Splits:
+            return find_splits(path, self.table_options, setting)
+
+        return find_split_files(self.path, self.named_paths, find) or {"train": [sample_manifest()]}
 
     @cached_property
     def _first_listing(self) -> Listing:
-        return list_sources(
-            next(self.sources[own] for own in ("train", "dev", "test") if own in self.sources), self.table_options
-        )
+        return list_sources(next(self.sources[own] for own in SPLITS if own in self.sources), self.table_options)
 
     @cached_property
     def features(self) -> Features:
@@ -154,12 +147,10 @@ class Speech(ScheduledDataModule):
     @cached_property
     def splits(self) -> tuple[Corpus, Corpus]:
         """Training's and validation's. No test clip is read. Without a training split, dev stands in."""
-        if not (read := [self.read(split) for split in ("train", "dev") if split in self.sources]):
-            raise InputError("There is no training split, and a test split is never trained on. Give data.train_path.")
+        check_training_split(self.sources)
+        read = [*map(self.read, seen_splits(self.sources))]
         if self.path is None and not any(self.named_paths.values()):
             log.info(_SAMPLE_NOTICE)
-        elif "train" not in self.sources:
-            log.warning("There is no training split, so the dev split takes its place.")
         train, dev = read if len(read) == 2 else read[0].hold_out(self.held_out_share, self.max_validation_clips)
         train = train.where(lambda own: self._fits(train, own, is_trained_on=True))
         dev = dev.where(lambda own: self._fits(dev, own, is_trained_on=False))
@@ -240,8 +231,7 @@ class Speech(ScheduledDataModule):
         return [f"({self.splits[0].utterances[index].place})" for index in indices]
 
     def fingerprint(self) -> str:
-        has_training = "train" in self.sources or "dev" in self.sources
-        return digest([corpus.fingerprint() for corpus in self.splits] if has_training else None)
+        return digest([corpus.fingerprint() for corpus in self.splits] if seen_splits(self.sources) else None)
 
     def has_test_split(self) -> bool:
         return "test" in self.sources
@@ -253,31 +243,7 @@ class Speech(ScheduledDataModule):
         self.backbone.repin(pins)
 
     def report(self) -> DataReport:
-        train, dev = self.splits
-        schedule, seconds = self.schedule(self.seed), train.frames / FRAMES_PER_SECOND
-        at_random = BucketedSchedule(train.frames, -(-len(seconds) // schedule.steps_per_epoch), seed=0, mixing=2**40)
-        shares = {"shortest": 0, "a tenth under": 0.1, "median": 0.5, "a tenth over": 0.9, "longest": 1}
-        padding = schedule.padding_share() if self.wav_length is None else 1 - train.frames.mean() / self.wav_length
-        facts = {
-            "training": train.counts(),
-            "validation, held out of training" if dev.rejects is train.rejects else "validation": dev.counts(),
-            "seconds a clip": {name: float(np.quantile(seconds, share)) for name, share in shares.items()},
-            **{f"{split} split": _names(self.sources.get(split, [])) for split in SPLITS},
-            "features": "the records' own"
-            if train.has_own_labels
-            else f"{self.features.kind} at {self.features.sample_rate} Hz",
-            "characters": len(self.alphabet.letters),
-            "padding": f"{padding:.1%} of the frames; random batches would have {at_random.padding_share():.1%}",
-        }
-        first = [
-            f"{own.place}: {own.frames / FRAMES_PER_SECOND:g} s, {own.text!r}"
-            for own in train.utterances[:_FIRST_RECORDS]
-        ]
-        return DataReport(facts, [train.rejects] + [dev.rejects] * (dev.rejects is not train.rejects), first)
-
-
-def _names(sources: list[Path]) -> str:
-    return ", ".join([source.name for source in sources[:3]] + ["…"] * (len(sources) > 3)) or "none"
+        return overview(self)
 
 
 def _spread_out(items: list[Any], count: int) -> list[Any]:

@@ -10,6 +10,7 @@ from koja.data.buckets import like_lengths
 from koja.data.optimised import ScheduledAdamW
 from koja.data.row_cache import progress
 from koja.data.rows import Padded
+from koja.data.splits import scored_split
 from koja.data.step import Step, gather
 from koja.devices import send
 from koja.errors import InputError
@@ -73,9 +74,7 @@ class CtcModule(ScheduledAdamW):
             if not corpus.utterances:
                 raise InputError("The run has no test split and held nothing out. Name a corpus with --data.")
         else:
-            corpus = data.read(
-                next(own for own in ("test", "dev", "train") if own in data.sources), self.network.features
-            )
+            corpus = data.read(scored_split(data.sources), self.network.features)
             name = corpus.rejects.source
             if corpus.rejects.count:
                 log.warning("%s", corpus.rejects)

@@ -7,11 +7,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from koja.data.splits import Splits, named_split, with_named_splits
+from koja.data.splits import Splits, check_training_split, find_split_files, seen_splits
 from koja.data.texts.dataset import TextDataset
 from koja.data.texts.sources import Files
-from koja.errors import InputError
-from koja.hints import expand
 from koja.recipes.text.sample import sample_folder
 from koja.recipes.text.sources import Texts, find_splits
 from koja.recipes.text.windows import Windows, cut_windows
@@ -38,18 +36,12 @@ class Corpus:
     def files(self) -> Splits:
         """A data set on the Hub is a training split without files."""
         how = self.selection["text_field"], self.reading["encoding"]
-        named = {
-            split: named_split(find_splits(expand(path), *how, f"data.{split}_path"), split, expand(path))
-            for split, path in self.named_paths.items()
-            if path
-        }
-        if self.path is not None:
-            return with_named_splits(find_splits(expand(self.path), *how), named)
-        if self.hub.get("dataset") is not None:
-            return {"train": [], **named}
-        if not named:
+        found = find_split_files(self.path, self.named_paths, lambda path, setting: find_splits(path, *how, setting))
+        if self.path is None and self.hub.get("dataset") is not None:
+            return {"train": [], **found}
+        if not found:
             log.info("No data.path: using the embedded sample, the topics of Python's help.")
-        return with_named_splits({}, named) or {"train": sorted(sample_folder().glob("*.txt"))}
+        return found or {"train": sorted(sample_folder().glob("*.txt"))}
 
     def read(self, split: str) -> Texts:
         if split not in self._read:
@@ -64,8 +56,8 @@ class Corpus:
 
     @cached_property
     def seen(self) -> list[Texts]:
-        """Training's, and dev's if there is one. The test split is not even opened."""
-        return [self.read(split) for split in ("train", "dev") if split in self.files]
+        """Training's, and dev's if there is one."""
+        return [*map(self.read, seen_splits(self.files))]
 
     def windows(self, tokenizer: Tokenizer, length: int) -> tuple[Windows, Windows]:
         """Training's and validation's."""
@@ -76,8 +68,5 @@ class Corpus:
 
     @cached_property
     def training(self) -> Texts:
-        if not self.seen:
-            raise InputError("There is no training split, and a test split is never trained on. Give data.train_path.")
-        if "train" not in self.files:
-            log.warning("There is no training split, so the dev split takes its place.")
+        check_training_split(self.files)
         return self.seen[0]

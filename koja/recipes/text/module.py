@@ -11,6 +11,7 @@ from koja import views
 from koja.data.optimised import ScheduledAdamW, require_float32_weights
 from koja.data.row_cache import progress
 from koja.data.schedule import cut
+from koja.data.splits import scored_split
 from koja.data.step import Step, gather
 from koja.devices import is_at_hand
 from koja.errors import InputError, check_counts, check_number
@@ -147,7 +148,7 @@ class SaeModule(ScheduledAdamW):
             if not len(windows := corpus.windows(*cutting)[1]):
                 raise InputError("The run has no test split and held nothing out. Name a text with --data.")
             return "validation, since there is no test split", windows
-        texts = corpus.read(next(split for split in ("test", "dev", "train") if split in corpus.files))
+        texts = corpus.read(scored_split(corpus.files))
         if texts.dataset.left_out.count:
             log.warning("%s", texts.dataset.left_out)
         return texts.dataset.left_out.source, cut_windows(texts, *cutting)

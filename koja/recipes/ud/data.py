@@ -15,10 +15,9 @@ from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rejects import Rejects
 from koja.data.schedule import Indices, cut
-from koja.data.splits import named_split, split_of, with_named_splits
+from koja.data.splits import check_training_split, find_split_files, seen_splits, split_of
 from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_counts, check_number
-from koja.hints import expand
 from koja.recipes.ud.download import OFFICIAL, fetch_treebank
 from koja.recipes.ud.sentences import Sentence
 from koja.recipes.ud.sources import SAMPLE, find_splits
@@ -77,23 +76,12 @@ class Treebank(ScheduledDataModule):
 
     @cached_property
     def files(self) -> dict[str, list[Path]]:
-        named = {
-            split: named_split(find_splits(expand(path), f"data.{split}_path"), split, expand(path))
-            for split, path in self.named_paths.items()
-            if path
-        }
-        if self.path is not None:
-            found = find_splits(expand(self.path))
-        elif self.download is not None:
-            found = find_splits(fetch_treebank(*self.download))
-        else:
-            found = {} if named else {"train": [SAMPLE]}
-        return with_named_splits(found, named)
+        path = fetch_treebank(*self.download) if self.path is None and self.download is not None else self.path
+        return find_split_files(path, self.named_paths, find_splits) or {"train": [SAMPLE]}
 
     @cached_property
     def splits(self) -> Splits:
-        """The test split is not even opened. Without a training split, dev takes its place."""
-        read = [self.read(split) for split in ("train", "dev") if split in self.files]
+        read = [self.read(split) for split in seen_splits(self.files)]
         train, dev = [*(sentences for sentences, _ in read), *[StoredSentences.none()] * 2][:2]
         if not dev:
             hashes = np.unique(train.table["text_hash"])
@@ -110,15 +98,10 @@ class Treebank(ScheduledDataModule):
     @cached_property
     def training(self) -> StoredSentences:
         """Those over the length limit too, since labels are taken from them all. The schedule leaves them out."""
-        if not self.splits.train:
-            raise InputError(
-                "There is no training split, and a test split is never trained on. Give data.train_path=FILE."
-            )
+        check_training_split(self.files)
         if self.files.get("train") == [SAMPLE]:
             log.info("No data.path: using the embedded sample, a few model-labelled Japanese and Korean sentences.")
-        elif "train" not in self.files:
-            log.warning("There is no training split, so the run trains on the dev split.")
-        elif any(split_of(file) == "test" for file in self.files["train"]):
+        elif any(split_of(file) == "test" for file in self.files.get("train", ())):
             log.warning("A file to train on is named as a test split. Scores on that split will mean nothing.")
         return self.splits.train
 

@@ -10,6 +10,7 @@ from koja import views
 from koja.data.optimised import ScheduledAdamW
 from koja.data.row_cache import progress
 from koja.data.schedule import cut
+from koja.data.splits import scored_split
 from koja.data.step import gather
 from koja.errors import InputError
 from koja.hints import command
@@ -97,7 +98,7 @@ def _sentences_to_score(data: Treebank, is_training_data: bool) -> tuple[str, li
         if not data.splits.dev:
             raise InputError("The run has no test split and held nothing out. Name a treebank with --data.")
         return "validation, since there is no test split", list(data.splits.dev)
-    split = next(split for split in ("test", "dev", "train") if split in data.files)
+    split = scored_split(data.files)
     sentences, rejects = data.read(split)
     if rejects.count:
         log.warning("%s", rejects)

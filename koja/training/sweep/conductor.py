@@ -15,6 +15,7 @@ from koja.reports.pages import write_sweep_report
 from koja.runs.folder import OUTPUTS, Run
 from koja.runs.listing import best_command, listed_runs, ranking
 from koja.runs.targets import trust_prefix
+from koja.training.config import default_threads
 from koja.training.overrides import Override, parse_interval
 from koja.training.plan import new_dated_folder
 from koja.training.signals import TIME_LIMIT_EXIT_CODE, StopSignals
@@ -193,7 +194,7 @@ def _recorded(jobs: Iterator[Job], definition: Definition, ledger: Ledger, kind:
         if (cores := ledger.content.get("cores_per_job")) and job.config and job.config["threads"] is None:
             devices = job.config["trainer"]["devices"]
             if isinstance(devices, int) and not job.config["bitwise"]:
-                overrides.append(Override("threads", max(1, cores // max(1, devices))))
+                overrides.append(Override("threads", default_threads(job.config, devices, cores)))
         entries = ledger.content["jobs"] | {job.folder.name: [*flags, *map(str, overrides)]}
         ledger.update(kind=kind, **definition.record(), jobs=entries)
         yield job

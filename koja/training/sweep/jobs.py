@@ -19,7 +19,7 @@ from koja.processes import die_with_parent
 from koja.reports.pages import refresh_run_report
 from koja.runs.folder import SHARED_STAGE1, Run
 from koja.runs.targets import check_trust
-from koja.training.config import Config, Request
+from koja.training.config import Config, Request, first_stage
 from koja.training.launch import train
 from koja.training.overrides import Override
 from koja.training.plan import make_plan
@@ -40,8 +40,7 @@ class JobRequest(Request):
             check_trust(config, Path("The sweep"))
         if not self.only_stage1:
             return config
-        first = {key: value for key, value in config.pop("stage1").items() if key != "run"}
-        return config | first | {"data": config["data"] | first["data"]}
+        return {key: value for key, value in (config | first_stage(config)).items() if key not in ("stage1", "run")}
 
     def _compose_groups(self) -> Config:
         """Hydra takes a fifth of a second, and most jobs differ only in their values."""
