@@ -1,7 +1,6 @@
 """Lines of a file or of standard input as they arrive, in bounded memory: gzip, marked Unicode, any line ending."""
 
 import codecs
-import gzip
 import io
 import re
 import select
@@ -11,12 +10,12 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, Self
 
-from koja.data.text_files import unicode_encoding
+from koja.data.text_files import check_is_text, unicode_encoding
+from koja.data.unpacking import unpacked_blocks
 from koja.errors import InputError
 from koja.hints import expand
 
 MAX_LINE_CHARACTERS = 2**20
-_BLOCK_BYTES = 1 << 16
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -55,19 +54,20 @@ class LineStream:
         """Without their endings."""
         if self._file.isatty():
             print("Reading standard input; end it with Ctrl-D.", file=sys.stderr)
-        number, rest = 0, ""
+        number, size = 0, 0
+        pieces: list[str] = []
         for text in self.blocks():
             first, *others = text.split("\n")
-            rest += first
-            if len(rest) > self._max_characters:
+            pieces.append(first)
+            if (size := size + len(first)) > self._max_characters:
                 limit = f"{self._max_characters:,} characters"
                 raise InputError(f"{self.name}, line {number + 1}: a line may have at most {limit}.")
             if others:
-                self._ready.extend([rest, *others[:-1]])
-                number, rest = number + len(others), others[-1]
+                self._ready.extend(["".join(pieces), *others[:-1]])
+                number, pieces, size = number + len(others), others[-1:], len(others[-1])
             while self._ready:
                 yield self._ready.popleft()
-        if rest:
+        if rest := "".join(pieces).rstrip("\x1a"):  # DOS's mark for the end of a file
             yield rest
 
     def blocks(self) -> Iterator[str]:
@@ -85,15 +85,16 @@ class LineStream:
 
     def _decoded(self) -> Iterator[str]:
         try:
-            source = gzip.GzipFile(fileobj=self._file) if self._file.peek(2)[:2] == b"\x1f\x8b" else self._file
-            block = source.read1(_BLOCK_BYTES)
+            blocks = unpacked_blocks(self._file, self.name)
+            block = next(blocks, b"")
+            check_is_text(self.name, block)
             self._encoding = unicode_encoding(block) or self._encoding or "utf-8"
             # Escaping lets the lines before a bad byte through, and shows which line has it.
             letters = codecs.getincrementaldecoder(self._encoding)("surrogateescape")
             decoder = io.IncrementalNewlineDecoder(letters, translate=True)
             while block:
                 yield decoder.decode(block)
-                block = source.read1(_BLOCK_BYTES)
+                block = next(blocks, b"")
             yield decoder.decode(b"", final=True)
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             raise InputError(f"Cannot read {self.name}: {getattr(error, 'strerror', None) or error}.") from error

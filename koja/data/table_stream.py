@@ -2,7 +2,6 @@
 
 import csv
 import itertools
-import json
 import logging
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,19 +11,21 @@ from pathlib import Path
 from typing import Any
 
 import ijson
-import pyarrow.parquet as pq
 
-from koja.data import tables
+from koja.data import delimited, parquet
+from koja.data.columns import fold, missing_columns, require_columns
+from koja.data.json_text import JsonLimitError, StrictJson, parse_line, record_lines
 from koja.data.line_stream import LineStream
 from koja.data.rejects import Rejects
+from koja.data.text_files import MAX_RECORD_CHARACTERS
 from koja.errors import InputError, check_number
 
 log = logging.getLogger(__name__)
-MAX_RECORD_CHARACTERS = 2**26
 Cells = tuple[str, list[Any]]
 """A row's place, and its value in each column that was asked for."""
-_PARQUET_ROWS = 256
 _NO_DELIMITER, _LONE_OBJECT = "\x1f", "."
+_JSON_ERRORS = (ijson.JSONError, UnicodeError, ArithmeticError, JsonLimitError)
+_KEYS_REMEMBERED = 1000
 
 
 @dataclass(frozen=True)
@@ -57,25 +58,22 @@ def open_lines(path: Path, encoding: str | None, setting: str) -> LineStream:
 
 
 def parquet_rows(path: Path, columns: Sequence[str]) -> Iterator[Cells]:
-    with tables.reading_parquet(path), pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-        names = [file.schema_arrow.names[own] for own in tables.require_columns(path, file.schema_arrow.names, columns)]
-        batches = file.iter_batches(_PARQUET_ROWS, columns=[*dict.fromkeys(names)], use_threads=False)
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield f"row {number}", [row[name] for name in names]
+    names = parquet.column_names(path)
+    rows = parquet.streamed_rows(path, [names[place] for place in require_columns(path, names, columns)])
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def delimited_rows(
     path: Path, stream: LineStream, columns: Sequence[str], dialect: Dialect, rejects: Rejects
 ) -> Iterator[Cells]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = (line.rstrip("\x1a") + "\n" for line in itertools.islice(stream, dialect.skiprows, None))
-    opening = [*itertools.islice(lines, tables.MAX_ROWS_ABOVE_HEADER)]
+    opening = _opening(lines)
     header = _header(path, opening, columns, dialect)
-    places = tables.require_columns(path, header.cells, columns)
+    places = require_columns(path, header.cells, columns)
     body, header = itertools.chain(opening[header.line :], lines), header._replace(line=header.line + dialect.skiprows)
     has_warned = False
-    for line, row in _rows(path, body, header, dialect):
-        if not "".join(row).strip() or (row == header.cells and len(row) > 1):  # it comes again where files were joined
+    for line, row in delimited.delimited_rows(path, body, header, dialect.quotechar, dialect.quoting):
+        if not "".join(row).strip() or delimited.is_header_again(row, header):
             continue
         if header.delimiter == "\t" and not has_warned and any("\t" in cell and "\n" in cell for cell in row):
             has_warned = True
@@ -87,42 +85,41 @@ def delimited_rows(
             yield f"line {line}", [row[place] if place < len(row) else None for place in places]
 
 
-def _header(path: Path, opening: list[str], columns: Sequence[str], dialect: Dialect) -> tables.Header:
+def _opening(lines: Iterator[str]) -> list[str]:
+    """Those that might be the header."""
+    opening = []
+    for line in itertools.islice(lines, delimited.MAX_ROWS_ABOVE_HEADER):
+        opening.append(line)
+        if len(line) > delimited.MAX_HEADER_CHARACTERS:
+            break
+    return opening
+
+
+def _header(path: Path, opening: list[str], columns: Sequence[str], dialect: Dialect) -> delimited.Header:
     """Without a delimiter, the usual ones are tried, first the one that the file's name promises."""
-    delimiters = dialect.delimiter or "\t" * (suffix_of(path) == ".tsv") + tables.DELIMITERS
-    first = next(filter(str.strip, opening), "")
-    header = tables.find_header("".join(opening), columns, delimiters)
+    delimiters = dialect.delimiter or "\t" * (suffix_of(path) == ".tsv") + delimited.DELIMITERS
+    first = next(filter(str.strip, opening), "")[: delimited.MAX_HEADER_CHARACTERS]
+    header = delimited.find_header("".join(opening), columns, delimiters)
     if dialect.column_names is not None:
-        header = tables.Header(max(delimiters, key=first.count), 0, [*dialect.column_names])
+        header = delimited.Header(max(delimiters, key=first.count), 0, [*dialect.column_names])
     elif header is None:
-        raise tables.missing_columns(path, first.strip().split(max(delimiters, key=first.count)), columns)
+        raise missing_columns(path, first.strip().split(max(delimiters, key=first.count)), columns)
     for cells in (line.strip().split(header.delimiter) for line in opening[: max(0, header.line - 1)]):
         # A full row above it is the real header, and the column's name only a cell's text.
         if len(cells) == len(header.cells) > 1 and all(cells) and not any(" " in cell for cell in cells):
-            raise tables.missing_columns(path, cells, columns)
+            raise missing_columns(path, cells, columns)
     return header._replace(delimiter=_NO_DELIMITER) if len(header.cells) == 1 else header
 
 
-def _rows(path: Path, lines: Iterable[str], header: tables.Header, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
-    if dialect.quotechar == '"' and dialect.quoting != csv.QUOTE_NONE:
-        yield from tables.delimited_rows(path, lines, header)
-        return
-    quoting: Any = csv.QUOTE_NONE if dialect.quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL
-    reader = csv.reader(lines, delimiter=header.delimiter, quotechar=dialect.quotechar, quoting=quoting, strict=True)
-    try:
-        yield from ((header.line + reader.line_num, row) for row in reader)
-    except csv.Error as error:
-        raise InputError(f"{path}, line {header.line + reader.line_num}: {error}.") from error
-
-
 def json_lines_rows(path: Path, stream: LineStream, columns: Sequence[str], rejects: Rejects) -> Iterator[Cells]:
-    records = ((f"line {number}", _parsed(line)) for number, line in enumerate(stream, 1) if line.strip())
+    records = ((f"line {number}", parse_line(line, parse_float=str)) for number, line in record_lines(stream))
     return _record_rows(path, records, columns, rejects)
 
 
 def json_rows(path: Path, stream: LineStream, columns: Sequence[str], field: str, rejects: Rejects) -> Iterator[Cells]:
     """The objects of a list, or its strings as the first column. `field` is the list's key, or "" for none."""
-    items = ijson.items(_AsUtf8(stream), "" if field == _LONE_OBJECT else f"{field}.item".lstrip("."))
+    prefix = "" if field == _LONE_OBJECT else f"{field}.item".lstrip(".")
+    items = ijson.items(StrictJson(stream.blocks(), prefix.count(".") + bool(prefix)), prefix)
     number = 0
 
     def records() -> Iterator[tuple[str, Any]]:
@@ -132,7 +129,9 @@ def json_rows(path: Path, stream: LineStream, columns: Sequence[str], field: str
 
     try:
         yield from _record_rows(path, records(), columns, rejects)
-    except (ijson.JSONError, UnicodeError) as error:
+    except JsonLimitError as error:
+        raise InputError(f"{path}, item {number + 1}: {error}.") from error
+    except _JSON_ERRORS as error:
         raise InputError(f"{path} is not valid JSON after item {number}: {_first_line(error)}") from error
     if field and not number:
         raise InputError(f"{path} has no list of records under {field!r}.")
@@ -144,19 +143,19 @@ def list_key(path: Path, stream: LineStream, column: str) -> str | None:
     keys: dict[str, None] = {}
     own_kind, is_whole = None, False
     try:
-        for prefix, event, value in ijson.parse(_AsUtf8(stream)):
-            match [*map(tables.fold, prefix.split("."))], event:
+        for prefix, event, value in ijson.parse(StrictJson(stream.blocks(), record_depth=2)):
+            match [*map(fold, prefix.split("."))], event:
                 case [""], "start_array":
                     return ""
                 case [""], "end_map":
                     is_whole = True
-                case [""] | [_, "item"], "map_key":
+                case [""] | [_, "item"], "map_key" if len(keys) < _KEYS_REMEMBERED:
                     keys[value] = None
-                case [name], _ if name == tables.fold(column):
+                case [name], _ if name == fold(column):
                     own_kind = own_kind or (prefix, event)
-                case [_, "item", name], _ if name == tables.fold(column):
+                case [_, "item", name], _ if name == fold(column):
                     lists[prefix.partition(".")[0]] = None
-    except (ijson.JSONError, UnicodeError):  # more follows the first object; or reading it will name the fault
+    except _JSON_ERRORS:  # more follows the first object; or reading it will name the fault
         return next(iter(lists)) if lists and not is_whole and not own_kind else None
     if own_kind is not None:
         if own_kind[1] == "start_map":
@@ -165,7 +164,7 @@ def list_key(path: Path, stream: LineStream, column: str) -> str | None:
     if len(lists) > 1:
         raise InputError(f"{path} has several lists of records: {', '.join(map(repr, lists))}. Choose one as field.")
     if not lists:
-        raise tables.missing_columns(path, [*keys], [column])
+        raise missing_columns(path, [*keys], [column])
     return next(iter(lists))
 
 
@@ -174,34 +173,19 @@ def _record_rows(
 ) -> Iterator[Cells]:
     """A key may be missing from any number of records, but not from all."""
     keys: dict[str, None] = {}
-    wanted = [*map(tables.fold, columns)]
+    wanted = [*map(fold, columns)]
     for place, record in records:
         if isinstance(record, dict):
-            keys |= dict.fromkeys(folded := {tables.fold(key): value for key, value in record.items()})
+            folded = {fold(key): value for key, value in record.items()}
+            keys |= dict.fromkeys(folded if len(keys) < _KEYS_REMEMBERED else folded.keys() & wanted)
             yield place, [folded.get(column) for column in wanted]
         else:
             rejects.total += 1
             rejects.add("not a JSON object", f"{path.name}, {place}", record)
     if keys:
-        tables.require_columns(path, [*keys], columns)
-
-
-def _parsed(line: str) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(line.strip().lstrip("\ufeff"), parse_float=str, parse_constant=lambda _: None)
-    return line
+        require_columns(path, [*keys], columns)
 
 
 def _first_line(error: Exception) -> str:
     reason = error.args[0] if error.args else error
     return (reason.decode(errors="replace") if isinstance(reason, bytes) else str(reason)).splitlines()[0]
-
-
-class _AsUtf8:
-    """For ijson, which reads nothing else."""
-
-    def __init__(self, stream: LineStream) -> None:
-        self._blocks = filter(None, stream.blocks())
-
-    def read(self, size: int) -> bytes:
-        return next(self._blocks, "").encode() if size else b""

@@ -1,28 +1,37 @@
 """Named columns from CSV, TSV, JSON Lines and Parquet files. Cells stay text: `NA` and `007` are not guessed at."""
 
-import csv
-import io
 import itertools
-import json
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from koja.data.columns import find_columns, fold, missing_columns, require_columns
+from koja.data.delimited import (
+    DELIMITERS,
+    MAX_ROWS_ABOVE_HEADER,
+    Header,
+    assume_header,
+    delimited_rows,
+    find_header,
+    is_header_again,
+    plain_rows,
+)
+from koja.data.json_text import parse_line, record_lines
+from koja.data.parquet import column_names, is_parquet, reading_parquet, whole_columns
 from koja.data.rejects import shown
-from koja.data.text_files import read_openings, read_text
+from koja.data.text_files import check_is_text, read_bytes, read_openings, read_text, split_lines
 from koja.errors import InputError
 
+__all__ = [
+    "DELIMITERS", "MAX_ROWS_ABOVE_HEADER", "SUFFIXES", "Header", "Table", "delimited_rows", "describe_header",
+    "find_columns", "find_header", "fold", "has_columns", "is_table", "missing_columns", "read_table",
+    "reading_parquet", "require_columns",
+]  # fmt: skip
 SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet")
-DELIMITERS = ",\t;|"
-MAX_ROWS_ABOVE_HEADER = 50
-_QUOTED = re.compile('"(?:[^"]|"")*+"')
 
 
 @dataclass
@@ -38,12 +47,6 @@ class Table:
         return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
 
 
-class Header(NamedTuple):
-    delimiter: str
-    line: int
-    cells: list[str]
-
-
 def is_table(path: Path) -> bool:
     name = path.name.lower().removesuffix(".gz")
     return name.endswith(SUFFIXES) and not name.startswith((".", "~$")) and path.is_file()
@@ -51,9 +54,8 @@ def is_table(path: Path) -> bool:
 
 def has_columns(path: Path, columns: Sequence[str], encoding: str | None = None) -> bool:
     """Whether the file's header has all of `columns`. Only its start is read."""
-    if _is_parquet(path):
-        with reading_parquet(path):
-            return find_columns(pq.read_schema(path).names, columns) is not None
+    if is_parquet(path):
+        return find_columns(column_names(path), columns) is not None
     for text in read_openings(path, encoding):
         if _is_json_lines(text):
             records = (record for _, _, record in _json_records(text) if record is not None)
@@ -66,9 +68,9 @@ def has_columns(path: Path, columns: Sequence[str], encoding: str | None = None)
 
 def describe_header(path: Path) -> str:
     """What a file has in place of the columns that were looked for."""
-    if _is_parquet(path):
-        with reading_parquet(path):
-            return f"has the columns {shown(pq.read_schema(path).names)}"
+    if is_parquet(path):
+        return f"has the columns {shown(column_names(path))}"
+    check_is_text(path, read_bytes(path, 16))
     return _opening(read_openings(path)[0])
 
 
@@ -90,86 +92,25 @@ def read_table(
         has_header: Otherwise a delimited file has just `columns`, in that order.
         plain_tabs: In a tab-separated file a row is a line, and a quote is text unless it encloses a whole cell.
     """
-    if _is_parquet(path):
-        with reading_parquet(path):
-            names = pq.read_schema(path).names
-            places = _places(path, names, columns, optional)
-            table = pq.read_table(path, columns=[names[place] for place in places if place is not None])
-            nulls = pa.nulls(len(table))
-            return Table([nulls if place is None else table[names[place]].combine_chunks() for place in places])
+    if is_parquet(path):
+        names = column_names(path)
+        places = _places(path, names, columns, optional)
+        found, count = whole_columns(path, [names[place] for place in places if place is not None])
+        return Table([pa.nulls(count) if place is None else found[names[place]] for place in places])
     text = read_text(path, encoding=encoding, setting=setting, is_expected=is_expected)
     if _is_json_lines(text):
         return _read_json_lines(path, text, columns, optional)
-    header = find_header(text, columns) if has_header else _assume_header(text, columns)
+    header = find_header(text, columns) if has_header else assume_header(text, columns)
     if header is None:
         raise InputError(f"{path} needs a header line with the columns {', '.join(columns)}. It {_opening(text)}.")
-    body = itertools.islice(_lines(text), header.line, None)
-    rows = _plain_rows(body, header) if plain_tabs and header.delimiter == "\t" else delimited_rows(path, body, header)
+    body = itertools.islice(split_lines(text), header.line, None)
+    rows = (plain_rows if plain_tabs and header.delimiter == "\t" else delimited_rows)(path, body, header)
     return _read_delimited(rows, header, _places(path, header.cells, columns, optional))
 
 
-def find_columns(header: Sequence[str], columns: Sequence[str]) -> list[int] | None:
-    """Where each of `columns` stands in `header`, or None if one is missing."""
-    folded = [fold(cell) for cell in header]
-    if all(fold(column) in folded for column in columns):
-        return [folded.index(fold(column)) for column in columns]
-    return None
-
-
-def require_columns(source: object, header: Sequence[str], columns: Sequence[str]) -> list[int]:
-    places = find_columns(header, columns)
-    if places is None:
-        raise missing_columns(source, header, columns)
-    folded = [fold(cell) for cell in header]
-    if doubled := [column for column in columns if folded.count(fold(column)) > 1]:
-        raise InputError(f"{source} has more than one column called {doubled[0]}. Rename or remove the others.")
-    return places
-
-
-def missing_columns(source: object, header: Sequence[str], columns: Sequence[str]) -> InputError:
-    return InputError(f"{source} needs the columns {', '.join(columns)}, but has: {repr(list(header))[1:-1][:300]}.")
-
-
 def _opening(text: str) -> str:
-    first = next((line.strip() for line in _lines(text) if line.strip()), "")
+    first = next((line.strip() for line in split_lines(text) if line.strip()), "")
     return "is a JSON array, not one object a line" if re.match(r"\[\s*\{", text.lstrip()) else f"begins {shown(first)}"
-
-
-def fold(cell: str) -> str:
-    return unicodedata.normalize("NFKC", cell).strip().strip("\ufeff").casefold()
-
-
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet"
-
-
-@contextmanager
-def reading_parquet(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"Cannot read {path} as Parquet: {error}") from error
-
-
-def _lines(text: str) -> io.StringIO:
-    """Lines end at CR, LF or both, and not at the other characters that `splitlines` knows."""
-    return io.StringIO(text.rstrip("\x1a"), newline="")
-
-
-def find_header(text: str, columns: Sequence[str], delimiters: str = DELIMITERS) -> Header | None:
-    """The first line that holds every column, under any usual delimiter. Titles above it are passed over."""
-    for number, line in enumerate(itertools.islice(_lines(text), MAX_ROWS_ABOVE_HEADER), 1):
-        for delimiter in delimiters:
-            with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                if find_columns(cells, columns) is not None:
-                    return Header(delimiter, number, cells)
-    return None
-
-
-def _assume_header(text: str, columns: Sequence[str]) -> Header:
-    first = re.sub('"[^"]*"', "", _lines(text.lstrip()).readline())
-    return Header("\t" if "\t" in first else next(filter(DELIMITERS.__contains__, first), ","), 0, list(columns))
 
 
 def _places(path: Path, header: Sequence[str], columns: Sequence[str], optional: Sequence[str]) -> list[int | None]:
@@ -181,7 +122,7 @@ def _read_delimited(rows: Iterable[tuple[int, list[str]]], header: Header, place
     cells: list[list[str | None]] = [[] for _ in places]
     lines, broken = [], []
     for line, row in rows:
-        if not "".join(row).strip() or row == header.cells:  # a header comes again where files were joined
+        if not "".join(row).strip() or row == header.cells or is_header_again(row, header):
             continue
         if "".join(row[len(header.cells) :]).strip():
             broken.append(("more cells than the header", line, header.delimiter.join(row)))
@@ -192,55 +133,14 @@ def _read_delimited(rows: Iterable[tuple[int, list[str]]], header: Header, place
     return Table([pa.array(column, pa.string()) for column in cells], lines, broken)
 
 
-def _plain_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
-    for number, line in enumerate(lines, header.line + 1):
-        cells = line.rstrip("\r\n").split("\t")
-        yield number, [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
-
-
-def delimited_rows(path: Path, lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
-    """`lines` follow the header, and have their endings."""
-    spanned: list[str] = []
-
-    def body() -> Iterator[str]:
-        for physical in lines:
-            spanned.append(physical)
-            yield physical
-        spanned.append("")  # so that a row which runs off the end counts as spanning lines
-
-    line = header.line + 1
-    try:
-        for row in csv.reader(body(), delimiter=header.delimiter, skipinitialspace=True):
-            if len(spanned) > 1:  # a stray quote would swallow the rows up to the next one
-                next(csv.reader(spanned, delimiter=header.delimiter, skipinitialspace=True, strict=True))
-            elif '"' in spanned[0] and _has_bare_quotes(spanned[0], header.delimiter):
-                row = spanned[0].rstrip("\r\n").split(header.delimiter)
-            yield line, row
-            line += len(spanned)
-            spanned.clear()
-    except csv.Error as error:
-        raise InputError(f"{path}, line {line}: a quote is never closed, or a cell is too long ({error}).") from error
-
-
-def _has_bare_quotes(line: str, delimiter: str) -> bool:
-    """As in `"Yes" she said`, from a writer that quotes nothing. csv would drop them."""
-    other = f"[^{re.escape(delimiter)}]"
-    cell = rf'(?: *"(?:[^"]|"")*+" *|(?! *"){other}*+)'
-    return re.fullmatch(f"{cell}(?:{re.escape(delimiter)}{cell})*+", line.rstrip("\r\n")) is None
-
-
 def _is_json_lines(text: str) -> bool:
-    return re.match(r'\s*\{\s*["}]', text[:4096]) is not None
+    _, first = next(record_lines(split_lines(text)), (0, ""))
+    return re.match(r'\{\s*(["}]|$)', first) is not None
 
 
 def _json_records(text: str) -> Iterator[tuple[int, str, dict[str, Any] | None]]:
-    for number, line in enumerate(_lines(text), 1):
-        if line.strip():
-            try:
-                record = json.loads(line.strip().lstrip("\ufeff"), parse_constant=lambda _: None)
-            except (ValueError, RecursionError):
-                record = None
-            yield number, line.strip(), record if isinstance(record, dict) else None
+    for number, line in record_lines(split_lines(text)):
+        yield number, line, record if isinstance(record := parse_line(line), dict) else None
 
 
 def _read_json_lines(path: Path, text: str, columns: Sequence[str], optional: Sequence[str]) -> Table:

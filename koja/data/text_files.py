@@ -1,15 +1,18 @@
 """Bytes to text, as people save files: gzip, byte-order marks, UTF-16 and older East Asian encodings."""
 
 import codecs
-import gzip
+import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
+from koja.data.unpacking import GZIP_MARK, unpacked_blocks
 from koja.errors import InputError
 
 MAX_TEXT_BYTES = 2**30
+MAX_RECORD_CHARACTERS = 2**26
 _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -19,21 +22,35 @@ _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
 )
 _LEGACY_ENCODINGS = ("cp949", "cp932", "euc_jp")
 _SAMPLE_BYTES = 1 << 16
+_OTHER_KINDS = {
+    b"PK\x03\x04": "a zip archive, or a file of Excel or Word",
+    b"\xd0\xcf\x11\xe0\xa1\xb1": "a file of Excel or Word",
+    b"\xfd7zXZ\0": "packed with xz",
+    b"\x28\xb5\x2f\xfd": "packed with zstd",
+    b"BZh91AY&SY": "packed with bzip2",
+    b"PAR1\x15": "Parquet, whose name must end in .parquet",
+}
+_LINE = re.compile(r"[^\r\n]*+(?:\r{0,8}\n|\r)|[^\r\n]++")
 
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
     """The file's content, unpacked if it is gzip whatever its name, up to `limit` bytes or else all of it."""
     try:
+        if path.exists() and not path.is_file() and not path.is_dir():  # its start is read first, and then all of it
+            raise InputError(f"{path} is a pipe or a device. Save its content to a file.")
         with path.open("rb") as file:
-            if limit is None and path.stat().st_size > MAX_TEXT_BYTES:
-                raise _too_large(path)
-            source = gzip.GzipFile(fileobj=file) if file.peek(3)[:3] == b"\x1f\x8b\x08" else file
-            content = bytearray()
-            while (limit is None or len(content) < limit) and (block := source.read(min(limit or 1 << 24, 1 << 24))):
-                content += block
-                if len(content) > MAX_TEXT_BYTES:
+            if limit is None:  # measured first, so that what is refused was never held
+                is_packed = file.peek(3)[:3] == GZIP_MARK
+                sizes = map(len, unpacked_blocks(file, path)) if is_packed else [path.stat().st_size]
+                if any(size > MAX_TEXT_BYTES for size in accumulate(sizes)):
                     raise _too_large(path)
-            return bytes(content)
+                file.seek(0)
+            content = bytearray()
+            for block in unpacked_blocks(file, path):
+                content += block
+                if limit is not None and len(content) >= limit:
+                    break
+            return bytes(content[:limit] if limit is not None else content)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
@@ -54,6 +71,7 @@ def read_text(
             one is chosen unasked only if a quarter of its non-ASCII letters are expected.
     """
     content = read_bytes(path)
+    check_is_text(path, content)
     chosen = unicode_encoding(content)
     if chosen is None:
         with suppress(UnicodeDecodeError):
@@ -75,6 +93,18 @@ def read_openings(path: Path, encoding: str | None = None) -> list[str]:
     marked = unicode_encoding(content)
     encodings = [marked] if marked else ["utf-8", *([encoding] if encoding else _LEGACY_ENCODINGS)]
     return [content.decode(candidate, errors="replace") for candidate in encodings]
+
+
+def split_lines(text: str) -> Iterator[str]:
+    """With their ends: LF, CR, CRLF or the CRCRLF of csv on Windows, and not the others that `splitlines` knows."""
+    return (line[0] for line in _LINE.finditer(text.rstrip("\x1a")))
+
+
+def check_is_text(name: object, opening: bytes) -> None:
+    """Or the error would ask for an encoding."""
+    for mark, kind in _OTHER_KINDS.items():
+        if opening.startswith(mark):
+            raise InputError(f"{name} is not text: it is {kind}.")
 
 
 def check_encoding(setting: str, encoding: object) -> None:

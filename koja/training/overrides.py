@@ -18,6 +18,7 @@ from koja.runs.folder import flatten
 SPLIT_KEYS = ("data.train_path", "data.dev_path", "data.test_path")
 PATH_KEYS = ("data.path", *SPLIT_KEYS, "run_dir", "resume", "stage1.run", "stage1.data.path", "hydra.sweep.dir")
 MAX_VALUES = 10_000
+MAX_NESTING = 20
 _FUNCTIONS = ("range", "choice", "interval", "glob", "sort", "shuffle", "tag", "int", "float")
 _ALIASES = {"hydra.run.dir": "run_dir"}
 
@@ -79,14 +80,19 @@ def parse_sweep(
     elif parsed.value_type == ValueType.GLOB_CHOICE_SWEEP:
         values = parsed._value.filter(options(blank.key.partition("@")[0]))
     else:
-        values = (
-            [*itertools.islice(parsed.sweep_iterator(), MAX_VALUES + 1)]
-            if parsed.is_sweep_override()
-            else [parsed.value()]
-        )
+        values = _swept(argument, parsed) if parsed.is_sweep_override() else [parsed.value()]
     if not 0 < len(values) <= MAX_VALUES:
         raise InputError(f"{argument} must give from 1 to {MAX_VALUES:,} values.")
     return [replace(blank, value=_plain(value)) for value in values]
+
+
+def _swept(argument: str, parsed: Any) -> list[Any]:
+    """At most one too many. To shuffle a range, Hydra would first write all of it out."""
+    try:
+        in_order = [*itertools.islice(parsed.value().range(), MAX_VALUES + 1)] if parsed.is_range_sweep() else []
+        return in_order if len(in_order) > MAX_VALUES else [*parsed.sweep_iterator()]
+    except (HydraException, ValueError, TypeError, ArithmeticError) as error:
+        raise InputError(f"Cannot read {argument}: a range needs finite ends, and a step other than 0.") from error
 
 
 def parse_interval(argument: str) -> Interval | None:
@@ -112,6 +118,8 @@ def _parsed(argument: str) -> Any:
     text = argument.partition("=")[2]
     if key_of(argument) in PATH_KEYS and not text.startswith(("'", '"', "choice(")) and text != "null":
         return None
+    if max(itertools.accumulate((mark in "[{(") - (mark in "]})") for mark in text), default=0) > MAX_NESTING:
+        raise InputError(f"The value of {key_of(argument)} has brackets nested over {MAX_NESTING} deep.")
     try:
         return OverridesParser.create().parse_override(f"key={text}")
     except HydraException as error:
@@ -157,7 +165,7 @@ def apply(config: dict[str, Any], override: Override) -> None:
 
 def _place(config: dict[str, Any], node: Any, name: str, override: Override, parents: list[str]) -> Any:
     """The key or index that `name` stands for in `node`."""
-    if isinstance(node, list) and name.isdecimal() and int(name) < len(node):
+    if isinstance(node, list) and name.isdecimal() and float(name) < len(node):
         return int(name)
     for key in node if isinstance(node, dict) else ():
         if str(key) == name:

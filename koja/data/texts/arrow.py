@@ -17,7 +17,7 @@ from koja.data.texts.selection import BLANK, Selection, stratified
 from koja.data.texts.sources import Files, Hub
 
 log = logging.getLogger(__name__)
-_VERSION = 1
+_VERSION = 2
 _SCHEMA = pa.schema({"text": pa.large_string(), "class": pa.int64()})
 _BATCH_CHARACTERS = 1 << 20
 _ROW_OVERHEAD = 64

@@ -1,5 +1,7 @@
 """Where texts come from. Each source gives the same rows: the text first, then any column that selects it."""
 
+import io
+import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from koja.data import table_stream, tables
-from koja.data.cache import file_digest, is_kojas_own
+from koja.data import table_stream
+from koja.data.cache import file_digest
+from koja.data.columns import require_columns
+from koja.data.folders import walk
 from koja.data.rejects import Rejects
-from koja.data.table_stream import MAX_RECORD_CHARACTERS, Cells, Dialect, suffix_of
-from koja.data.text_files import check_encoding
+from koja.data.table_stream import Cells, Dialect, suffix_of
+from koja.data.text_files import MAX_RECORD_CHARACTERS, check_encoding
 from koja.errors import InputError, suggest
 
 KINDS = {
@@ -113,7 +117,7 @@ class Hub:
 
     def rows(self, columns: Sequence[str], rejects: Rejects) -> Generator[Cells, None, None]:
         header = self.dataset.column_names or [*next(iter(self.dataset), columns)]
-        names = [header[place] for place in tables.require_columns(self.name, header, columns)]
+        names = [header[place] for place in require_columns(self.name, header, columns)]
         for number, row in enumerate(self.dataset.select_columns([*dict.fromkeys(names)]), 1):
             yield f"row {number}", [row[name] for name in names]
 
@@ -125,17 +129,11 @@ def text_files(folder: Path, *, recursive: bool = True) -> list[Path]:
 
 
 def files_below(folder: Path, *, recursive: bool = True, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Sorted, through links, and without hidden ones or koja's own."""
-    try:
-        children = [path for path in sorted(folder.iterdir()) if not path.name.startswith((".", "~$"))]
-    except OSError as error:
-        raise InputError(f"Cannot read {folder}: {error.strerror}.") from error
-    above |= {folder.resolve()}
-    for path in children:
-        if path.is_file():
+    """Sorted, through links, and without hidden ones, koja's own, or any in the resolved folders `above`."""
+    for path in walk(folder, is_litter=lambda name: name.startswith("~$"), recursive=recursive):
+        between = path.parents[: len(path.parts) - len(folder.parts) - 1] if above else ()
+        if os.path.isfile(path) and not any(own.resolve() in above for own in between):  # noqa: PTH113 (never raises)
             yield path
-        elif recursive and path.is_dir() and path.resolve() not in above and not is_kojas_own(path):
-            yield from files_below(path, above=above)
 
 
 def _builder_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -146,20 +144,22 @@ def _builder_options(options: dict[str, Any]) -> dict[str, Any]:
 def _units(path: Path, lines: Iterable[str], unit: Unit) -> Iterator[tuple[int, str]]:
     """A passage is whole lines of a few thousand characters. Blank lines alone are no line and no passage."""
     enough = {"line": 1, "passage": _PASSAGE_CHARACTERS}.get(unit)
-    held: list[str] = []
-    first, size = 1, 0
+    held, first, size = io.StringIO(), 1, 0
     for number, line in enumerate(lines, 1):
         if unit == "passage" and len(line) > _LONG_LINE:  # a tokenizer needs a hundred times a text's size
             *pieces, line = re.findall(_PIECE, line)
-            yield first, "\n".join([*held, pieces[0]])
+            yield first, held.getvalue() + pieces[0]
             yield from ((number, piece) for piece in pieces[1:])
-            held, first, size = [], number, 0
-        held.append(line)
+            held, first, size = io.StringIO(), number, 0
+        if held.tell() + len(line) > MAX_RECORD_CHARACTERS:
+            hint = " Read it with unit='passage'." * (unit == "file")
+            raise InputError(
+                f"{path}, line {first}: a text may have at most {MAX_RECORD_CHARACTERS:,} characters.{hint}"
+            )
+        held.write(f"{line}\n")
         size += len(line.strip())
         if enough is not None and size >= enough:
-            yield first, "\n".join(held)
-            held, first, size = [], number + 1, 0
-        elif size > MAX_RECORD_CHARACTERS:
-            raise InputError(f"{path} has over {MAX_RECORD_CHARACTERS:,} characters. Read it with unit='passage'.")
+            yield first, held.getvalue()[:-1]
+            held, first, size = io.StringIO(), number + 1, 0
     if size or unit == "file":
-        yield first, "\n".join(held)
+        yield first, held.getvalue()[:-1]

@@ -1,7 +1,9 @@
 """The pictures in a folder, a zip or a tar archive, as names and bytes. Nothing is ever unpacked to disk."""
 
+import bz2
+import copy
+import io
 import lzma
-import os
 import posixpath
 import tarfile
 import unicodedata
@@ -12,12 +14,15 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from hashlib import sha256
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from koja.data.cache import digest, file_digest, is_kojas_own
+from koja.data.cache import digest, file_digest
+from koja.data.folders import walk
+from koja.data.unpacking import check_expansion
 from koja.errors import InputError
 
 MAX_FILE_BYTES = 2**29
+MAX_TAR_HEADER_BYTES = 2**24
 UNREADABLE = "a file that is cut, damaged or no picture"
 TOO_LARGE_FILE = f"a file of over {MAX_FILE_BYTES >> 20} MiB"
 OTHER_FORMAT = "a format that must be converted first, as to PNG"
@@ -28,7 +33,13 @@ _SUFFIXES = (
 _OTHER_FORMATS = (".heic", ".heif", ".jxl", ".jp2", ".tga", ".exr")
 _SPLIT_FOLDERS = {"train", "training", "dev", "val", "valid", "validation", "test"}
 _LITTER = ("__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db", "desktop.ini")
-_READ_ERRORS = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
+_READ_ERRORS = (
+    OSError, EOFError, RuntimeError, ValueError, OverflowError, zlib.error, lzma.LZMAError, zipfile.BadZipFile,
+    tarfile.TarError,
+)  # fmt: skip
+_TAR_HEADERS = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE, b"X")
+_LZMA_STEP_BYTES = 4096
+"""zipfile unpacks as many packed bytes as it is asked for unpacked ones, whatever they come to."""
 _LOCKED_FLAG, _UTF8_FLAG = 0x1, 0x800
 
 
@@ -37,6 +48,14 @@ class Entry(NamedTuple):
     """Its path below the source, composed, with `/`."""
     read: Callable[[], bytes | str] | None
     """Gives its bytes, or why it has none, from any thread. None for a file that is not named as a picture."""
+
+
+class _TarMember(tarfile.TarInfo):
+    def _proc_member(self, tar: tarfile.TarFile) -> Any:
+        """tarfile's hook for subclasses. It would read a header of any size whole, and loop on a negative size."""
+        if self.size < 0 or (self.type in _TAR_HEADERS and self.size > MAX_TAR_HEADER_BYTES):
+            raise ValueError(f"a header is damaged or over {MAX_TAR_HEADER_BYTES >> 20} MiB")
+        return super()._proc_member(tar)  # type: ignore[misc]
 
 
 def stamp(path: Path) -> list[object]:
@@ -56,21 +75,16 @@ def content_digest(path: Path) -> str:
 @contextmanager
 def open_entries(path: Path, encoding: str | None) -> Iterator[Iterator[Entry]]:
     """In the order that is fastest to read. `encoding` is that of an archive's names, if they are not Unicode."""
-    try:
-        if path.is_dir():
-            yield (_entry(file.relative_to(path).as_posix(), partial(_read_file, file)) for file in _walk(path))
-        elif not path.is_file():
-            raise InputError(f"data.path: there is no folder or archive {path}.")
-        elif not _is_picture(path.name) and tarfile.is_tarfile(path):
-            with tarfile.open(path, encoding="utf-8") as tar:
-                yield _tar_entries(tar, path, encoding)
-        elif zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as archive:
-                yield _zip_entries(archive, path, encoding)
-        else:
-            raise InputError(f"data.path: {path} is not a folder of pictures, nor a whole zip or tar archive.")
-    except (PermissionError, EOFError, UnicodeDecodeError, zipfile.BadZipFile, tarfile.TarError) as error:
-        raise _damaged(path, error) from error
+    with _reading(path):
+        archive = None if path.is_dir() else _open_archive(path)
+    if archive is None:
+        yield (_entry(file.relative_to(path).as_posix(), partial(_read_file, file)) for file in _walk(path))
+    elif isinstance(archive, tarfile.TarFile):
+        with archive:
+            yield _tar_entries(archive, path, encoding)
+    else:
+        with archive:
+            yield _zip_entries(archive, path, encoding)
 
 
 def classes_of(names: list[str]) -> list[str]:
@@ -83,23 +97,31 @@ def classes_of(names: list[str]) -> list[str]:
     return ["".join(own[:1]) for own in folders]
 
 
-def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    if (real := folder.resolve()) in above or (above and is_kojas_own(folder)):  # a link may lead back up the tree
-        return
-    try:
-        children = sorted((child.name, child.is_dir()) for child in os.scandir(folder))
-    except OSError as error:
-        raise _damaged(folder, error) from error
-    for name, is_folder in children:
-        if not _is_litter(name):
-            yield from _walk(folder / name, above | {real}) if is_folder else [folder / name]
+def _walk(folder: Path) -> Iterator[Path]:
+    return walk(folder, is_litter=_is_litter)
+
+
+def _open_archive(path: Path) -> tarfile.TarFile | zipfile.ZipFile:
+    if not path.is_file():
+        raise InputError(f"data.path: there is no folder or archive {path}.")
+    if not _is_picture(path.name):
+        with suppress(tarfile.TarError):
+            return tarfile.open(path, encoding="utf-8", tarinfo=_TarMember)
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"data.path: {path} is not a folder of pictures, nor a whole zip or tar archive.")
+    return zipfile.ZipFile(path)
 
 
 def _tar_entries(tar: tarfile.TarFile, path: Path, encoding: str | None) -> Iterator[Entry]:
     """Read here, in order, since to go back in a compressed tar is to start again. Links wait for a second pass."""
     links: list[tuple[str, tarfile.TarInfo]] = []
-    try:
+    with _reading(path):
+        packed_bytes, unpacked_bytes = path.stat().st_size, 0
         for member in tar:
+            if member.size < 0:
+                raise ValueError("a header is damaged")
+            unpacked_bytes += member.size  # of a sparse file, more than it takes in the tar
+            check_expansion(path, packed_bytes, max(unpacked_bytes, tar.offset))
             name = _archived_name(member.name.encode(errors="surrogateescape"), path, encoding)
             if member.isdir() or _is_litter(name):
                 continue
@@ -112,10 +134,8 @@ def _tar_entries(tar: tarfile.TarFile, path: Path, encoding: str | None) -> Iter
         if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError("it ends too soon")
         while tar.fileobj.read(1 << 20):  # the checksum is verified at the end
-            pass
+            check_expansion(path, packed_bytes, tar.fileobj.tell())
         yield from _linked_entries(tar, links)
-    except _READ_ERRORS as error:
-        raise _damaged(path, error) from error
 
 
 def _linked_entries(tar: tarfile.TarFile, links: list[tuple[str, tarfile.TarInfo]]) -> Iterator[Entry]:
@@ -125,24 +145,36 @@ def _linked_entries(tar: tarfile.TarFile, links: list[tuple[str, tarfile.TarInfo
         target = posixpath.join(posixpath.dirname(link.name) if link.issym() else "", link.linkname)
         names_by_target.setdefault(members.get(posixpath.normpath(target), link), []).append(name)
     for member in sorted(names_by_target, key=lambda own: own.offset):
-        read = partial(_unchanged, _read(partial(tar.extractfile, member), member.size))
+        read = partial(_unchanged, _read(partial(tar.extractfile, member), member.size or None))
         yield from (_entry(name, read) for name in names_by_target[member])
 
 
 def _zip_entries(archive: zipfile.ZipFile, path: Path, encoding: str | None) -> Iterator[Entry]:
+    sizes = (member.file_size for member in archive.infolist() if _is_picture(member.filename))
+    check_expansion(path, path.stat().st_size, sum(size for size in sizes if size <= MAX_FILE_BYTES))
     for member in archive.infolist():
         is_unicode = member.flag_bits & _UTF8_FLAG or member.filename != member.orig_filename
         name = _archived_name(member.filename.encode("utf-8" if is_unicode else "cp437"), path, encoding)
-        if member.is_dir() or _is_litter(name):
+        if member.filename.endswith("/") or _is_litter(name):
             continue
         if member.flag_bits & _LOCKED_FLAG:
             yield _entry(name, partial(_unchanged, LOCKED))
         else:  # read here: threads that share a ZipFile race in some releases of Python 3.12
-            yield _read_now(name, partial(archive.open, member), member.file_size)
+            step = _LZMA_STEP_BYTES if member.compress_type == zipfile.ZIP_LZMA else None
+            yield _read_now(name, partial(_open_zipped, archive, member), member.file_size, step)
 
 
-def _read_now(name: str, open_: Callable[[], IO[bytes] | None], size: int) -> Entry:
-    return _entry(name, partial(_unchanged, _read(open_, size) if _is_picture(name) else b""))
+def _open_zipped(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
+    """zipfile puts no bound on what a few bytes of bzip2 unpack to. bz2 does, and has checksums of its own."""
+    if member.compress_type != zipfile.ZIP_BZIP2:
+        return archive.open(member)
+    packed: Any = copy.copy(member)
+    packed.compress_type, packed.file_size, packed.CRC = zipfile.ZIP_STORED, member.compress_size, None
+    return bz2.open(archive.open(packed))
+
+
+def _read_now(name: str, open_: Callable[[], IO[bytes] | None], size: int, step: int | None = None) -> Entry:
+    return _entry(name, partial(_unchanged, _read(open_, size, step) if _is_picture(name) else b""))
 
 
 def _archived_name(raw: bytes, archive: Path, encoding: str | None) -> str:
@@ -169,13 +201,18 @@ def _read_file(file: Path) -> bytes | str:
         return UNREADABLE
 
 
-def _read(open_: Callable[[], IO[bytes] | None], size: int) -> bytes | str:
-    if size > MAX_FILE_BYTES:
-        return TOO_LARGE_FILE
+def _read(open_: Callable[[], IO[bytes] | None], size: int | None, step: int | None = None) -> bytes | str:
+    """`size` is None for a tar's link, which has none of its own. `step` is the most to read at once."""
     with suppress(*_READ_ERRORS, KeyError):  # KeyError: a tar's link to nothing
         if (file := open_()) is not None:
             with file:
-                return file.read(size or MAX_FILE_BYTES)  # a tar's links have no size of their own
+                if size is None:
+                    size, _ = file.seek(0, io.SEEK_END), file.seek(0)
+                if size > MAX_FILE_BYTES:
+                    return TOO_LARGE_FILE
+                step = step or max(size, 1)
+                content = b"".join(file.read(min(step, size - start)) for start in range(0, size, step))
+                return UNREADABLE if file.read(1) else content  # and at its end a checksum is verified
     return UNREADABLE
 
 
@@ -199,5 +236,11 @@ def _unchanged(content: bytes | str) -> bytes | str:
     return content
 
 
-def _damaged(path: Path, error: Exception) -> InputError:
-    return InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.")
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except _READ_ERRORS as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error

@@ -18,6 +18,8 @@ CUT = "cut audio"
 UNDERSTATED = "an MP3 that holds more than its header says: convert it to WAV or FLAC"
 MIN_RATE, MAX_RATE = 1000, 768_000
 _BLOCK_SECONDS = 30
+_BLOCK_SAMPLES = 2**25
+"""Over all channels, of which a header may claim a thousand."""
 _TAG_BYTES = 4096
 _SLACK_SECONDS = 0.1
 """Manifests round their times, and lossy codecs pad their ends."""
@@ -56,13 +58,14 @@ def read_blocks(file: Any, rate: int, span: tuple[int, int] | None = None) -> It
     start, end = span or (0, file.frames)
     resampler = None if file.samplerate == rate else soxr.ResampleStream(file.samplerate, rate, 1)
     place, is_whole = start, True
+    block_frames = min(_BLOCK_SECONDS * file.samplerate, _BLOCK_SAMPLES // file.channels)
     try:
         if start:
             file.seek(start)
     except soundfile.SoundFileError:
         raise AudioError(CUT) from None
     while is_whole:
-        block, is_whole = _read(file, min(_BLOCK_SECONDS * file.samplerate, end - place))
+        block, is_whole = _read(file, min(block_frames, end - place))
         if not len(block):
             break
         place += len(block)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from koja.data.folders import walk
 from koja.data.rejects import Rejects
 from koja.data.tables import describe_header, has_columns, read_table
-from koja.data.text_files import read_openings, read_text
+from koja.data.text_files import read_openings, read_text, split_lines
 from koja.errors import InputError
 from koja.hints import expand
 from koja.recipes.speech.audio import SUFFIXES
@@ -76,11 +77,13 @@ def table_clips(file: Path, options: TableOptions, rejects: Rejects) -> Iterator
     rejects.total += len(table.columns[0]) + len(table.broken)
     for cause, line, content in table.broken:
         rejects.add(cause, f"{file.name}, line {line}", content)
-    if pa.types.is_nested(kind := table.columns[0].type) or pa.types.is_binary(kind):
+    if not _is_plain(table.columns[0]):
         raise InputError(f"{file} holds the audio itself. Write the recordings out as files, and list their paths.")
+    if not _is_plain(table.columns[1]):
+        raise InputError(f"{file}: the transcripts are not text, but {table.columns[1].type}.")
     has_offsets = any(column.null_count < len(column) for column in (table.columns[2], table.columns[4]))
     in_seconds = has_offsets or (columns or [""])[0] == "audio_filepath"  # else a lone duration has no known unit
-    cells = (["" if cell is None else str(cell).strip() for cell in column.to_pylist()] for column in table.columns)
+    cells = (map(_as_text, column.to_pylist()) for column in table.columns)
     for row, (path, text, offset, duration, first, last, *names) in enumerate(zip(*cells, strict=True)):
         place = f"{file.name}, {table.place(row)}"
         start, length = _seconds(offset or first or "0"), _seconds(duration) if duration and in_seconds else 0.0
@@ -91,6 +94,20 @@ def table_clips(file: Path, options: TableOptions, rejects: Rejects) -> Iterator
             continue
         audio = _find_audio(path, file.parent, file.parent / "clips")
         yield Clip(place, audio, text, next(filter(None, names), None), start, length or None)
+
+
+def _is_plain(column: pa.Array) -> bool:
+    """Older writers of Parquet do not mark their texts as such."""
+    try:
+        return not pa.types.is_nested(column.type) and column.cast(pa.large_string()) is not None
+    except pa.ArrowException:
+        return False
+
+
+def _as_text(cell: object) -> str:
+    if isinstance(cell, bytes):
+        cell = cell.decode(errors="backslashreplace")
+    return "" if cell is None else str(cell).strip()
 
 
 def kaldi_clips(folder: Path, encoding: str | None, rejects: Rejects) -> Iterator[Clip]:
@@ -133,14 +150,8 @@ def kaldi_clips(folder: Path, encoding: str | None, rejects: Rejects) -> Iterato
 
 
 def librispeech_transcripts(folder: Path) -> Iterator[Path]:
-    seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if name[0] != ".")
-        yield from (Path(parent, name) for name in sorted(names) if name.endswith(".trans.txt") and name[0] != ".")
+    files = walk(folder, files_first=True, once=True, skip_unreadable=True)
+    return (file for file in files if file.name.endswith(".trans.txt"))
 
 
 def librispeech_clips(folder: Path, encoding: str | None, rejects: Rejects) -> Iterator[Clip]:
@@ -153,14 +164,14 @@ def librispeech_clips(folder: Path, encoding: str | None, rejects: Rejects) -> I
 
 
 def _keyed_lines(file: Path, encoding: str | None) -> Iterator[tuple[int, str, str]]:
-    for number, line in enumerate(re.split("\r*\n|\r", read_text(file, encoding=encoding)), 1):
+    for number, line in enumerate(split_lines(read_text(file, encoding=encoding)), 1):
         if parts := line.lstrip("\ufeff").split(maxsplit=1):
             yield number, parts[0], "".join(parts[1:]).strip()
 
 
 def _seconds(text: str) -> float | None:
     try:
-        value = float(text.replace(",", "."))
+        value = float(unicodedata.normalize("NFKC", text).replace(",", "."))
     except ValueError:
         return None
     return value if 0 <= value < 1e7 else None
@@ -168,6 +179,7 @@ def _seconds(text: str) -> float | None:
 
 def _find_audio(typed: str, *folders: Path) -> Path:
     """Also as Windows separates folders, and as macOS decomposes names."""
+    typed = typed.strip("\0").replace("\0", r"\0")  # fixed-width exports pad with it, and no path can hold one
     spellings = (
         spelling
         for text in (typed, typed.replace("\\", "/"))

@@ -1,7 +1,6 @@
 """`tf.Example` records without TensorFlow: in TFRecord files, or each behind a bare 8-byte length."""
 
 import gzip
-import shutil
 import struct
 import zlib
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ import numpy as np
 from koja.data.cache import cached_folder, file_digest
 from koja.data.rejects import Rejects
 from koja.data.text_files import read_bytes
+from koja.data.unpacking import GZIP_MARK, unpacked_blocks
 from koja.errors import InputError
 from koja.recipes.speech.features import MFCC_COEFFICIENTS
 
@@ -88,6 +88,8 @@ def find_records(file: Path, rejects: Rejects, container: str | None = None) -> 
             header, place = source.read(8 + checksum_bytes), f"{file.name}, record {index}"
             size = int.from_bytes(header[:8], "little")
             is_damaged = size > MAX_RECORD_BYTES or (has_checksum and masked_checksum(header[:8]) != header[8:])
+            if not size and not has_checksum:  # a file that a crash left full of zeros is not millions of records
+                is_damaged = source.read(8) == bytes(8)
             if is_damaged and len(header) == 8 + checksum_bytes:
                 raise InputError(
                     f"{file}, record {index}: its length is damaged or over {MAX_RECORD_BYTES >> 20} MiB, so the "
@@ -142,13 +144,13 @@ def _values(entries: dict[bytes, Any], role: str, key: str | None) -> Any:
 def _unpacked(file: Path) -> Path:
     """Records are read by their place, which gzip does not allow."""
     with file.open("rb") as source:
-        if source.read(3) != b"\x1f\x8b\x08":
+        if source.read(3) != GZIP_MARK:
             return file
 
     def unpack(folder: Path) -> None:
         try:
-            with gzip.open(file) as source, (folder / "records").open("wb") as target:
-                shutil.copyfileobj(source, target)
+            with file.open("rb") as source, (folder / "records").open("wb") as target:
+                target.writelines(unpacked_blocks(source, file))
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise InputError(f"Cannot read {file}: {error}.") from error
 

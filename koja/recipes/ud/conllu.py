@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from koja.recipes.ud.sentences import BLANK, Sentence, Token, Word
 
+MAX_SENTENCE_LINES = 100_000
 _COLUMNS = 10
 _ID = re.compile(r"([0-9]{1,9})(?:([-.])([0-9]{1,9}))?")
 _ESCAPES = {" ": r"\s", "\t": r"\t", "\r": r"\r", "\n": r"\n"}
@@ -35,28 +36,36 @@ class BrokenSentenceError(ValueError):
 
 
 def blocks(lines: Iterable[str]) -> Iterator[Block]:
-    """Any number of blank lines ends a sentence, and so does the end. Comments alone are no sentence."""
+    """Any number of blank lines ends a sentence, and so does the end. Comments alone are no sentence.
+
+    Of a sentence that is too long, only enough is kept to show that it is.
+    """
     block: list[str] = []
     has_words = False
-    number = 0
+    first_line = 0
     for number, line in enumerate(lines, 1):
         line = line.lstrip("\ufeff").strip()
         is_comment = line.startswith("#")
         # Files joined by `cat` may lack the blank line between them.
         if block and (not line or (has_words and (_ID_COMMENT.match(line) or line.startswith("# newdoc")))):
             if has_words:
-                yield Block(number - len(block), block)
+                yield Block(first_line, block)
             block, has_words = [], False
         if line:
-            block.append(unicodedata.normalize("NFC", line))
+            first_line = first_line if block else number
+            if len(block) <= MAX_SENTENCE_LINES:
+                block.append(unicodedata.normalize("NFC", line))
             has_words |= not is_comment
     if has_words:
-        yield Block(number + 1 - len(block), block)
+        yield Block(first_line, block)
 
 
 def read_sentence(block: Block, *, annotated: bool = True) -> Sentence:
     """Empty nodes and the enhanced graph are dropped. Unless `annotated`, only the forms and MISC are read."""
+    if len(block.lines) > MAX_SENTENCE_LINES:
+        raise BrokenSentenceError(f"over {MAX_SENTENCE_LINES:,} lines", block.first_line, block.lines[0])
     tokens: list[Token] = []
+    words: list[Word] = []
     places: list[tuple[int, str]] = []
     before, range_end, range_place = "", 0, (0, "")
     for place in enumerate(block.lines, block.first_line):
@@ -76,12 +85,12 @@ def read_sentence(block: Block, *, annotated: bool = True) -> Sentence:
             tokens.append(Token(form, (), after, misc))
             range_end, range_place = last, place
             continue
-        word = _read_word(form, columns, misc, place) if annotated else Word(form, misc=misc)
+        words.append(_read_word(form, columns, misc, place) if annotated else Word(form, misc=misc))
         places.append(place)
-        if first <= range_end:
-            tokens[-1] = tokens[-1]._replace(words=(*tokens[-1].words, word))
-        else:
-            tokens.append(Token(form, (word,), after))
+        if first > range_end:
+            tokens.append(Token(form, (words.pop(),), after))
+        elif first == range_end:
+            tokens[-1], words = tokens[-1]._replace(words=tuple(words)), []
     if len(places) < range_end:
         raise BrokenSentenceError("a multiword token lacks some of its words", *range_place)
     if not places:

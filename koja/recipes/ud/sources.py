@@ -1,13 +1,12 @@
 """Find a treebank's splits among a user's files, and read them."""
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from koja.data.rejects import Rejects
 from koja.data.splits import SPLITS, split_of
-from koja.data.text_files import read_text
+from koja.data.text_files import read_text, split_lines
 from koja.errors import InputError
 from koja.recipes.ud.conllu import BrokenSentenceError, blocks, read_sentence
 from koja.recipes.ud.sentences import Sentence
@@ -64,7 +63,7 @@ def stream_files(files: Sequence[Path], encoding: str | None, rejects: Rejects) 
 
 
 def _read_file(file: Path, encoding: str | None, rejects: Rejects) -> Iterator[tuple[str, Sentence]]:
-    for block in blocks(re.split("\r*\n|\r", read_text(file, encoding=encoding))):
+    for block in blocks(split_lines(read_text(file, encoding=encoding))):
         rejects.total += 1
         place = f"{file.name}, line {block.first_line}"
         try:
