@@ -103,7 +103,7 @@ def _pictures(name):
 
     def read():
         with open_entries(Path(name), None) as entries:
-            return [entry.read() for entry in entries]
+            return [entry.read() for entry in entries if entry.read]
 
     return read
 

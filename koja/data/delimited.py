@@ -43,9 +43,11 @@ def assume_header(text: str, columns: Sequence[str]) -> Header:
 
 def is_header_again(row: list[str], header: Header) -> bool:
     """As where files were joined. With one column it could as well be a value, unless a byte-order mark says so."""
-    if row[0].startswith("\ufeff"):
-        return [fold(fold(cell).strip('"')) for cell in row] == [*map(fold, header.cells)]
-    return row == header.cells and len(row) > 1
+    is_marked = row[0].startswith("\ufeff")
+    first = row[0].lstrip("\ufeff").strip().strip('"') if is_marked else row[0]
+    if first.strip() != header.cells[0].strip():
+        return False
+    return (is_marked or len(row) > 1) and [*map(fold, row[1:])] == [*map(fold, header.cells[1:])]
 
 
 def plain_rows(path: Path, lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:

@@ -13,10 +13,11 @@ MAX_JSON_DEPTH = 200
 _COMMENTS = ("#", "//", "```")
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|#[^\n]*|//[^\n]*|```[^\n]*)', re.DOTALL)
 """To its end, or to that of what has been read."""
-_UNFINISHED = "-NaInfity0123456789/`"
+_UNFINISHED = "-NaInfity0123456789.eE+/`"
 _MARK = re.compile(r"[\[\]{},]")
 _STEPS = {"[": 1, "{": 1, "]": -1, "}": -1, ",": 0}
-_NOT_FINITE = re.compile("NaN|-?Infinity")
+_NOT_FINITE = re.compile(r"NaN|-?Infinity|(?<![\d.eE+-])-?\d{640}[\d.eE+-]*+")
+"""So many digits are beyond any float, and ijson crashes the process if Python refuses to make an int of them."""
 _SURROGATE = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 
 

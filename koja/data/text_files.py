@@ -30,7 +30,7 @@ _OTHER_KINDS = {
     b"BZh91AY&SY": "packed with bzip2",
     b"PAR1\x15": "Parquet, whose name must end in .parquet",
 }
-_LINE = re.compile(r"[^\r\n]*+(?:\r{0,8}\n|\r)|[^\r\n]++")
+_LINE = re.compile(r"(?!\Z)([^\r\n]*+)(?:\r{0,8}\n|\r|\Z)")
 
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
@@ -96,8 +96,8 @@ def read_openings(path: Path, encoding: str | None = None) -> list[str]:
 
 
 def split_lines(text: str) -> Iterator[str]:
-    """With their ends: LF, CR, CRLF or the CRCRLF of csv on Windows, and not the others that `splitlines` knows."""
-    return (line[0] for line in _LINE.finditer(text.rstrip("\x1a")))
+    """Each ends in LF, whether it had that, CR, CRLF or csv's CRCRLF on Windows. `splitlines` knows too many ends."""
+    return (f"{line[1]}\n" for line in _LINE.finditer(text.rstrip("\x1a")))
 
 
 def check_is_text(name: object, opening: bytes) -> None:

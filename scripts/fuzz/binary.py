@@ -161,11 +161,6 @@ def _members(path: Path) -> dict[str, bytes | str]:
 
 
 TARGETS = [
-    saved_audio,
-    saved_records,
-    saved_archives,
-    damaged_audio,
-    damaged_records,
-    damaged_pictures,
-    damaged_archives,
+    *(saved_audio, saved_records, saved_archives),
+    *(damaged_audio, damaged_records, damaged_pictures, damaged_archives),
 ]

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from folders import encoded, write
 from PIL import Image
-from recordings import noise, speech, texts, write_audio, write_lines
+from recordings import noise, speech, write_audio, write_lines
 from treebanks import CAT
 
 from koja import TextDataset
@@ -57,10 +57,11 @@ def test_a_line_of_json_that_is_nested_too_deeply_is_left_out_alone(tmp_path):
     assert (dataset[:], "line 2" in str(dataset.left_out)) == (["200", "2"], True)
 
 
-@pytest.mark.parametrize("number", ["9" * 5000, "1e" + "9" * 30], ids=["digits", "exponent"])
-def test_a_number_beyond_python_is_refused(tmp_path, number):
-    with pytest.raises(InputError, match=r"a\.json"):
-        TextDataset.from_local(saved(tmp_path / "a.json", f'["a", {number}]'))
+def test_numbers_beyond_python(tmp_path):
+    path = saved(tmp_path / "a.json", f'[{{"id": -{"9" * 5000}, "text": "a"}}, {{"id": 0.{"9" * 5000}, "text": "b"}}]')
+    assert TextDataset.from_local(path)[:] == ["a", "b"]
+    with pytest.raises(InputError, match=r"a\.json is not valid JSON"):
+        TextDataset.from_local(saved(path, f'["a", 1e{"9" * 30}]'))
 
 
 def test_a_long_cell_is_read_whatever_was_read_before(tmp_path):
@@ -125,11 +126,13 @@ def test_parquet_that_lists_no_recordings(tmp_path, columns, message):
         list_sources([tmp_path / "a.parquet"], TableOptions())
 
 
-def test_float_audio_at_the_scale_of_integers_is_used_and_noise_from_damaged_bytes_is_not(tmp_path):
-    for name, scale in (("a", 2.0**16), ("b", 1e33)):
-        write_audio(tmp_path / f"{name}.wav", noise().astype(np.float32) * scale, subtype="FLOAT")
-    data = speech(write_lines(tmp_path / "list.csv", ["a.wav,a", "b.wav,b"]), max_unusable_share=1)
-    assert (texts(data), np.isfinite(data.splits[0].rows[0]["features"]).all()) == (["a"], True)
+def test_float_audio_at_any_scale_and_a_recorders_notes_change_no_feature(tmp_path):
+    for name, scale in (("a", 2.0**-15), ("b", 1.0), ("c", 2.0**100)):
+        path = write_audio(tmp_path / f"{name}.wav", noise().astype(np.float32) * scale, subtype="FLOAT")
+    path.write_bytes(path.read_bytes() + b"LIST\x04\0\0\0INFO")
+    rows = speech(write_lines(tmp_path / "list.csv", ["a.wav,a", "b.wav,b", "c.wav,c"])).splits[0].rows
+    assert len(rows[0]["features"]) == 50
+    assert all(np.allclose(rows[own]["features"], rows[0]["features"], atol=0.01) for own in (1, 2))
 
 
 def frames(kind, **options):
