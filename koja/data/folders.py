@@ -56,11 +56,16 @@ def walk(
     return below(root, ())
 
 
+def entries(folder: Path) -> list[Path]:
+    """All that lies directly in it, by name."""
+    return [folder / name for name, _ in sorted(_children(folder, skip_unreadable=False))]
+
+
 def _children(folder: Path, skip_unreadable: bool) -> list[tuple[str, bool]]:
     """Each name, and whether it is a folder. An entry's own `is_dir` raises for a link to itself."""
     try:
-        with os.scandir(folder) as entries:
-            return [(own.name, os.path.isdir(own) if own.is_symlink() else own.is_dir()) for own in entries]  # noqa: PTH112
+        with os.scandir(folder) as found:
+            return [(own.name, os.path.isdir(own) if own.is_symlink() else own.is_dir()) for own in found]  # noqa: PTH112
     except OSError as error:
         if not skip_unreadable:
             raise InputError(f"Cannot read {folder}: {error.strerror}.") from error

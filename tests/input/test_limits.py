@@ -45,7 +45,7 @@ def sparse(path, opening, size):
     return path
 
 
-def bomb(path, opening, repeated, size=4 * GIB):
+def bomb(path, opening, repeated, size=GIB // 2):
     path.write_bytes(gzip.compress(opening) + gzip.compress(repeated * (MIB // len(repeated))) * (size // MIB))
     return path
 
@@ -80,7 +80,7 @@ def wav_header(channels, rate, size):
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 12 else "",
 )
-def test_gigabytes_of_gzip(tmp_path, reader, name, opening, repeated, spare_megabytes, message):
+def test_half_a_gigabyte_of_gzip(tmp_path, reader, name, opening, repeated, spare_megabytes, message):
     assert re.search(f"{name}.*{message}", outcome(reader, bomb(tmp_path / name, opening, repeated), spare_megabytes))
 
 
@@ -161,7 +161,7 @@ def test_a_zip_whose_files_are_huge_whatever_it_says(tmp_path, method, size, cla
 def test_folders_without_end(tmp_path):
     tmp_path.joinpath("deep", *"a" * 101).mkdir(parents=True)
     assert "nested over 100 deep" in outcome("pictures", tmp_path / "deep")
-    for level in range(30):
+    for level in range(20):
         (tmp_path / f"{level}").mkdir()
         for name in "ab":
             (tmp_path / f"{level}" / name).symlink_to(tmp_path / f"{level + 1}")

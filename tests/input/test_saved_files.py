@@ -8,6 +8,7 @@ import lzma
 import os
 import zipfile
 
+import limits
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,6 +16,7 @@ import pytest
 from folders import encoded, write
 from PIL import Image
 from recordings import noise, speech, write_audio, write_lines
+from support import koja
 from treebanks import CAT
 
 from koja import TextDataset
@@ -161,6 +163,13 @@ def test_a_zip_behind_a_program_and_with_a_nameless_entry(tmp_path):
     content = b"MZ self-extracting" + file.getvalue().replace(b"xyz", b"\0yz")
     with open_entries(saved(tmp_path / "a.exe", content), None) as entries:
         assert {entry.name: entry.read() for entry in entries if entry.read} == {"a.png": b"a"}
+
+
+@pytest.mark.parametrize("recipe", ["speech", "ud"])
+def test_a_folder_that_may_not_be_read_is_named(tmp_path, recipe):
+    (locked := tmp_path / "locked").mkdir(mode=0)
+    arguments = "inspect", f"experiment={recipe}_tiny", f"data.path={locked}"
+    assert f"{locked}: Permission denied" in koja(*arguments, main=limits.without_privileges, code=2).stderr
 
 
 def test_each_recipe_keeps_its_order_of_files(tmp_path):

@@ -1,11 +1,13 @@
 """Recognise a corpus by its content, and list what is in it."""
 
 import glob
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from koja.data.folders import entries
 from koja.data.rejects import Rejects
 from koja.data.splits import SPLITS, Splits, split_of
 from koja.data.tables import is_table
@@ -47,7 +49,7 @@ def find_splits(path: Path, options: TableOptions, setting: str = "data.path") -
         return {
             "train": [own for match in found for own in (match.is_dir() and _sources_in(match, options)) or [match]]
         }
-    children = [own for own in sorted(path.iterdir()) if own.name[0] != "." and own.suffix.lower() not in SUFFIXES]
+    children = [own for own in entries(path) if own.name[0] != "." and own.suffix.lower() not in SUFFIXES]
     files = _files_in(path, options)
     named = {file: [file] for file in files if split_of(file)}
     named |= {child: _sources_in(child, options) for child in children if split_of(child) and child.is_dir()}
@@ -69,11 +71,11 @@ def find_splits(path: Path, options: TableOptions, setting: str = "data.path") -
 
 
 def _is_kaldi(folder: Path) -> bool:
-    return (folder / "wav.scp").is_file()
+    return os.path.isfile(folder / "wav.scp")  # noqa: PTH113 (never raises)
 
 
 def _holds_splits(folder: Path) -> bool:
-    return any(split_of(own) for own in folder.iterdir() if own.suffix.lower() not in SUFFIXES)
+    return any(split_of(own) for own in entries(folder) if own.suffix.lower() not in SUFFIXES)
 
 
 def _sources_in(path: Path, options: TableOptions) -> list[Path]:
@@ -84,7 +86,7 @@ def _sources_in(path: Path, options: TableOptions) -> list[Path]:
 
 def _files_in(folder: Path, options: TableOptions) -> list[Path]:
     """With every file that is numbered like one of them, so that a damaged shard is named and not passed over."""
-    files = [file for file in sorted(folder.iterdir()) if file.suffix.lower() not in SUFFIXES]
+    files = [file for file in entries(folder) if file.suffix.lower() not in SUFFIXES]
     patterns = {_unnumbered(file) for file in files if _is_source(file, options)}
     return [file for file in files if _unnumbered(file) in patterns and file.is_file()]
 

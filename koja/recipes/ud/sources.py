@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from koja.data.folders import entries
 from koja.data.rejects import Rejects
 from koja.data.splits import SPLITS, split_of
 from koja.data.text_files import read_text, split_lines
@@ -23,7 +24,7 @@ def conllu_files(path: Path, setting: str) -> list[Path]:
     if not path.is_dir():
         raise InputError(f"{setting}: there is no file or folder {path}.")
     files: dict[str, Path] = {}
-    for file in sorted(path.iterdir()):
+    for file in entries(path):
         if (name := file.name.lower().removesuffix(".gz")).endswith((".conllu", ".conll")) and name[0] != ".":
             files.setdefault(name, file)
     if not files:
