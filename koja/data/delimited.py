@@ -43,6 +43,8 @@ def assume_header(text: str, columns: Sequence[str]) -> Header:
 
 def is_header_again(row: list[str], header: Header) -> bool:
     """As where files were joined. With one column it could as well be a value, unless a byte-order mark says so."""
+    if header.cells[0].strip() not in row[0]:  # as in nearly every row
+        return False
     is_marked = row[0].startswith("\ufeff")
     first = row[0].lstrip("\ufeff").strip().strip('"') if is_marked else row[0]
     if first.strip() != header.cells[0].strip():

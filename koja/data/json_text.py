@@ -18,7 +18,8 @@ _MARK = re.compile(r"[\[\]{},]")
 _STEPS = {"[": 1, "{": 1, "]": -1, "}": -1, ",": 0}
 _NOT_FINITE = re.compile(r"NaN|-?Infinity|(?<![\d.eE+-])-?\d{640}[\d.eE+-]*+")
 """So many digits are beyond any float, and ijson crashes the process if Python refuses to make an int of them."""
-_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
+_SURROGATE = re.compile(r"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-F][0-9a-fA-F]{2})")
+"""Its group is what to leave: an escaped backslash, or a whole pair."""
 
 
 class JsonLimitError(ValueError):
@@ -62,7 +63,7 @@ class StrictJson:
 
     def read(self, size: int) -> bytes:
         piece = next(self._pieces, "") if size else ""
-        return _SURROGATE.sub(lambda match: match[1] or "?", piece).encode()
+        return _SURROGATE.sub(lambda match: match[0] if match[1] else "?", piece).encode()
 
     def _whole_tokens(self, blocks: Iterable[str]) -> Iterator[str]:
         held: list[str] = []

@@ -27,7 +27,7 @@ def reading_parquet(path: Path) -> Iterator[None]:
         yield
     except (InputError, MemoryError):
         raise
-    except (OSError, ValueError, OverflowError, pa.ArrowException) as error:
+    except (OSError, ValueError, KeyError, OverflowError, pa.ArrowException) as error:
         raise InputError(f"Cannot read {path} as Parquet: {error}") from error
 
 

@@ -30,7 +30,8 @@ _OTHER_KINDS = {
     b"BZh91AY&SY": "packed with bzip2",
     b"PAR1\x15": "Parquet, whose name must end in .parquet",
 }
-_LINE = re.compile(r"(?!\Z)([^\r\n]*+)(?:\r{0,8}\n|\r|\Z)")
+_LINE_END = re.compile(r"\r{0,8}\n|\r")
+"""Without the bound, a long run of CRs would take quadratic time."""
 
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
@@ -97,7 +98,12 @@ def read_openings(path: Path, encoding: str | None = None) -> list[str]:
 
 def split_lines(text: str) -> Iterator[str]:
     """Each ends in LF, whether it had that, CR, CRLF or csv's CRCRLF on Windows. `splitlines` knows too many ends."""
-    return (f"{line[1]}\n" for line in _LINE.finditer(text.rstrip("\x1a")))
+    text, start = text.rstrip("\x1a"), 0
+    while start < len(text):  # a block at a time, since many callers want only the first few
+        end = found.end() if (found := _LINE_END.search(text, start + _SAMPLE_BYTES)) else len(text)
+        block, start = text[start:end], end
+        block = _LINE_END.sub("\n", block) if "\r" in block else block
+        yield from [f"{line}\n" for line in block.removesuffix("\n").split("\n")]
 
 
 def check_is_text(name: object, opening: bytes) -> None:

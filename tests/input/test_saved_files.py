@@ -22,6 +22,7 @@ from treebanks import CAT
 from koja import TextDataset
 from koja.data.folders import walk
 from koja.data.tables import read_table
+from koja.data.text_files import split_lines
 from koja.data.texts.sources import files_below
 from koja.errors import InputError
 from koja.recipes.images.decoding import decode
@@ -74,6 +75,13 @@ def test_a_long_cell_is_read_whatever_was_read_before(tmp_path):
         csv.field_size_limit(before)
 
 
+@pytest.mark.parametrize("end", ["\n", "\r", "\r\n", "\r\r\n"])
+def test_lines_of_a_long_text_whichever_part_of_an_end_a_block_stops_at(end):
+    for shift in range(5):
+        lines = ["a" * shift, *["b", "", "c"] * 20_000]
+        assert [*split_lines(end.join(lines))] == [f"{line}\n" for line in lines]
+
+
 def workbook():
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("xl/workbook.xml", "text")
@@ -120,6 +128,8 @@ def test_manifests(tmp_path):
         ({"audio": [{"bytes": b"RIFF\xff", "path": "a"}], "text": ["a"]}, "holds the audio itself"),
         ({"audio": [b"RIFF\xff"], "text": ["a"]}, "holds the audio itself"),
         ({"path": ["a.wav"], "text": pa.array([b"\xff"]).view(pa.string())}, "as Parquet"),
+        ({"path": ["a.wav"], "text": ["a"], "end": pa.array([2**60], pa.timestamp("us"))}, "as Parquet"),
+        (pa.table([["a"]] * 4, names=["path", "text", "end", "end"]), "as Parquet"),
     ],
 )
 def test_parquet_that_lists_no_recordings(tmp_path, columns, message):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from koja.data.folders import walk
+from koja.data.parquet import reading_parquet
 from koja.data.rejects import Rejects
 from koja.data.tables import describe_header, has_columns, read_table
 from koja.data.text_files import read_openings, read_text, split_lines
@@ -83,7 +84,8 @@ def table_clips(file: Path, options: TableOptions, rejects: Rejects) -> Iterator
         raise InputError(f"{file}: the transcripts are not text, but {table.columns[1].type}.")
     has_offsets = any(column.null_count < len(column) for column in (table.columns[2], table.columns[4]))
     in_seconds = has_offsets or (columns or [""])[0] == "audio_filepath"  # else a lone duration has no known unit
-    cells = (map(_as_text, column.to_pylist()) for column in table.columns)
+    with reading_parquet(file):  # which can hold dates that Python cannot
+        cells = [map(_as_text, column.to_pylist()) for column in table.columns]
     for row, (path, text, offset, duration, first, last, *names) in enumerate(zip(*cells, strict=True)):
         place = f"{file.name}, {table.place(row)}"
         start, length = _seconds(offset or first or "0"), _seconds(duration) if duration and in_seconds else 0.0
