@@ -78,6 +78,8 @@ def parse_sweep(
     elif parsed.is_interval_sweep():
         raise InputError(f"{argument} is a range to search. Add -m.")
     elif parsed.value_type == ValueType.GLOB_CHOICE_SWEEP:
+        if not all(isinstance(pattern, str) for pattern in (*parsed._value.include, *parsed._value.exclude)):
+            raise InputError(f"Cannot read {argument}: glob takes patterns of names, such as glob(ud*).")
         values = parsed._value.filter(options(blank.key.partition("@")[0]))
     else:
         values = _swept(argument, parsed) if parsed.is_sweep_override() else [parsed.value()]

@@ -202,3 +202,8 @@ def test_each_recipe_keeps_its_order_of_files(tmp_path):
 def test_a_range_that_cannot_be_counted(value):
     with pytest.raises(InputError, match="a range needs finite ends"):
         parse_sweep(f"seed={value}")
+
+
+def test_a_glob_of_numbers():
+    with pytest.raises(InputError, match="glob takes patterns"):
+        parse_sweep("model=glob([0])", options=lambda group: ["ctc"])
