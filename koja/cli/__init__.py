@@ -27,6 +27,7 @@ VERBS = {
     "features": ("koja.recipes.text.features_command", "List a sparse autoencoder's features, with examples."),
     "steer": ("koja.recipes.text.steer_command", "Continue a prompt with one feature turned up."),
     "import-names": ("koja.recipes.names.import_command", "Write name tables from files into a LanceDB."),
+    "completion": ("koja.cli.completion", "Print the script that completes koja's commands in a shell."),
 }
 
 
