@@ -5,6 +5,9 @@ neither loses nor repeats one.
 """
 
 import logging
+import shlex
+import shutil
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +19,9 @@ from koja.errors import InputError
 from koja.runs.folder import Run
 
 log = logging.getLogger(__name__)
-SERVICES = ("tensorboard", "wandb", "mlflow")
+REQUIREMENTS = {"tensorboard": "tensorboard>=2.19", "wandb": "wandb>=0.21", "mlflow": "mlflow-skinny>=3"}
+"""The extras of pyproject.toml."""
+SERVICES = tuple(REQUIREMENTS)
 
 
 class Tracker(Protocol):
@@ -27,9 +32,28 @@ class Tracker(Protocol):
 
 
 def check_installed(settings: dict[str, Any]) -> None:
-    for service in SERVICES:
-        if settings.get(service) and find_spec(service) is None:
-            raise InputError(f"logger={service} needs an extra. In koja's checkout: pip install '.[{service}]'")
+    if missing := [service for service in SERVICES if settings.get(service) and not _is_installed(service)]:
+        # Never `koja-train[extra]`: pip would look that name up in an index, where it is not ours.
+        requirements = shlex.join(REQUIREMENTS[service] for service in missing)
+        raise InputError(
+            f"Logging to {' and '.join(missing)} needs an extra. Install it with:\n  {_installer()} {requirements}"
+        )
+
+
+def _is_installed(module: str) -> bool:
+    """A mere folder of that name, such as the `wandb/` of some logs, has a spec but no origin."""
+    spec = find_spec(module)
+    return spec is not None and spec.origin is not None
+
+
+def _installer() -> str:
+    """For this very environment, active or not. One that uv made has no pip."""
+    python = shlex.quote(sys.executable)
+    if _is_installed("pip"):
+        return f"{python} -m pip install"
+    if shutil.which("uv"):
+        return f"uv pip install --python {python}"
+    return f"{python} -m ensurepip && {python} -m pip install"
 
 
 class Trackers:
