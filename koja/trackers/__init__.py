@@ -36,7 +36,7 @@ def check_installed(settings: dict[str, Any]) -> None:
         # Never `koja-train[extra]`: pip would look that name up in an index, where it is not ours.
         requirements = shlex.join(REQUIREMENTS[service] for service in missing)
         raise InputError(
-            f"Logging to {' and '.join(missing)} needs an extra. Install it with:\n  {_installer()} {requirements}"
+            f"A logger needs an extra ({', '.join(missing)}). Install it with:\n  {_installer()} {requirements}"
         )
 
 

@@ -3,12 +3,12 @@ import re
 import time
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote
 
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param
 from mlflow.exceptions import MlflowException
+from sqlalchemy import URL
 
 from koja.runs.folder import Run, flatten
 
@@ -22,8 +22,10 @@ class Tracker:
     def __init__(self, run: Run, id: str, config: dict[str, Any]) -> None:
         beside, name = run.path.parent, str(config["logger"]["mlflow"].get("experiment"))
         chosen = os.environ.get("MLFLOW_TRACKING_URI")
+        # SQLAlchemy 2.1 wants the path percent-encoded, and 2.0 wants it plain.
+        local = URL.create("sqlite", database=str(beside / "mlflow.db")).render_as_string()
         with FileLock(beside / ".mlflow.lock"):  # a sweep's jobs would race to make the tables
-            self._client = MlflowClient(chosen or f"sqlite:///{quote(str(beside / 'mlflow.db'))}")
+            self._client = MlflowClient(chosen or local)
             with suppress(MlflowException):  # it is there already
                 self._client.create_experiment(name, None if chosen else (beside / "mlflow-artifacts").as_uri())
         experiment = self._client.get_experiment_by_name(name).experiment_id
