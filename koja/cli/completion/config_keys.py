@@ -80,7 +80,7 @@ def _key_or_switch(settings: dict[str, Any], word: str) -> Offer:
     typed = head.lstrip("+~")
     if equals:
         return Offer({"true": "", "false": ""}).after(f"{head}=") if isinstance(settings.get(typed), bool) else Offer()
-    words = {}
+    words: dict[str, str] = {}
     for key, value in settings.items():
         if key.startswith(typed) and not key.endswith("_target_"):
             dot = key.find(".", len(typed))
