@@ -25,6 +25,10 @@ class NonFiniteError(KojaError):
     """Training produced an infinity or a NaN."""
 
 
+class LostRankError(Exception):
+    """Another rank died, or stopped answering."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest of `known`, or all of them if none is near; it begins with a space."""
     known = sorted(known)

@@ -3,8 +3,8 @@
 import itertools
 import math
 import pickle
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,8 @@ from torch import Tensor
 
 T = TypeVar("T")
 Layout = list[tuple[tuple[int, ...], torch.dtype]]
+Carrier = Callable[[bytes], list[bytes]]
+"""Given this rank's message, every rank's."""
 _ENVELOPE_BYTES = 4096
 _ALIGNMENT = 16
 
@@ -21,16 +23,28 @@ def gather(items: Iterable[T]) -> list[T]:
     own = list(items)
     if not dist.is_initialized():
         return own
-    # `all_gather_object` first asks for the sizes. Most messages are short, and need only one round trip.
-    message = pickle.dumps(own)
+    return [item for message in _carrier(pickle.dumps(own)) for item in pickle.loads(message)]
+
+
+def carry_by(carrier: Carrier | None) -> None:
+    """From now on, in place of the process group."""
+    global _carrier
+    _carrier = carrier or _through_the_group
+
+
+def _through_the_group(message: bytes) -> list[bytes]:
+    """`all_gather_object` first asks for the sizes. Most messages are short, and need only one round trip."""
     fits = len(message) <= _ENVELOPE_BYTES
     envelope = bytearray((message if fits else b"").ljust(_ENVELOPE_BYTES, b"\0"))
     envelopes = torch.empty(dist.get_world_size(), _ENVELOPE_BYTES, dtype=torch.uint8)
     dist.all_gather(list(envelopes), torch.frombuffer(envelope, dtype=torch.uint8))
-    shares: list[Any] = [pickle.loads(own) if own[0] else None for own in envelopes.numpy()]
-    if None in shares:
-        dist.all_gather_object(shares, own)
-    return [item for share in shares for item in share]
+    messages = [own.tobytes() for own in envelopes.numpy()]  # pickle ignores the padding
+    if not all(own[0] for own in messages):
+        dist.all_gather_object(messages, message)
+    return messages
+
+
+_carrier: Carrier = _through_the_group
 
 
 def layout_of(tensors: Iterable[Tensor]) -> Layout:

@@ -1,4 +1,4 @@
-"""No child process outlives its run."""
+"""Sharing a machine: no child process outlives its run, and idle threads give way."""
 
 import ctypes
 import multiprocessing
@@ -6,9 +6,13 @@ import os
 import signal
 import sys
 import threading
+import time
+from contextlib import suppress
+from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
+_BRIEF_SPIN = 2000
 
 
 def die_with_parent() -> None:
@@ -38,3 +42,25 @@ def end_children() -> None:
 
 def cores_here() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def limit_spinning() -> None:
+    """Choose how torch's threads wait for work. It must come before torch is imported, and changes no result.
+
+    Left alone they spin for milliseconds, which makes a step several times slower once anything else wants a core.
+    Sleeping at once costs up to a third of a step on an idle machine. A brief spin wins back nearly all of that.
+    """
+    if os.environ.keys().isdisjoint(["OMP_WAIT_POLICY", "GOMP_SPINCOUNT"]):
+        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+        if _tasks_running() < cores_here():
+            os.environ["GOMP_SPINCOUNT"] = str(_BRIEF_SPIN)
+
+
+def _tasks_running() -> int:
+    """On this machine, this one included, at the quietest of a few moments."""
+    counts = []
+    with suppress(OSError, ValueError, IndexError):
+        for _ in range(5):
+            counts.append(int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]))
+            time.sleep(0.002)
+    return min(counts, default=0)

@@ -124,3 +124,10 @@ def _config(name):
     from koja.runs.folder import Run
 
     return Run(Path(name).parent).config
+
+
+def as_on_separate_machines(arguments):
+    from koja.training.ranks import Ranks
+
+    Ranks.have_shortcuts = False
+    return main(arguments)

@@ -104,7 +104,7 @@ def test_a_new_recipe_works_as_its_readme_says_and_passes_its_own_test(tmp_path,
     _, _, evaluated, _, _, listed = run_commands(block, folder, {})
     assert float(evaluated.removeprefix("val/accuracy")) > 0.9
     assert listed.count("finished") == 3
-    assert "Held-out records" in next(folder.glob("outputs/my_shapes/*/report.html")).read_text()
+    assert "Held-out records" in min(folder.glob("outputs/my_shapes/*/report.html")).read_text()
     monkeypatch.syspath_prepend(folder)
     import test_my_shapes
 

@@ -3,8 +3,6 @@
 defaults:
   - /gan_loss: non_saturating  # or wgan_gp
 
-threads: 1  # faster than two at these sizes; raise it for a larger network
-
 validation:
   every_ticks: 20000  # so that the first stage has a grid too
 

@@ -124,7 +124,7 @@ class BufferMerge:
     @staticmethod
     def _follow_statistic(layer: Any, buffer: str, new: Tensor) -> None:
         running, momentum = getattr(layer, buffer), layer.momentum or 0.0
-        if isinstance(layer, _BatchNorm):
+        if issubclass(type(layer), _BatchNorm):
             if buffer == "running_mean":
                 layer.num_batches_tracked += 1
             if layer.momentum is None:

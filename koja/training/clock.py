@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from koja.data.step import Step
 from koja.errors import InputError
+from koja.exchange import gather
 from koja.keyed import reseed
 from koja.training.config import Config
 from koja.training.journal import Journal
@@ -39,7 +40,6 @@ class TickClock(Callback):
     ) -> None:
         self.stage = stage
         self.runner = runner
-        self.ranks = runner.ranks
         self.recorder = runner.recorder
         self.journal = journal
         self.saver = saver
@@ -99,11 +99,9 @@ class TickClock(Callback):
         step = self.stage.data.position
         tick = self.stage.tick(step)
         has_stepped, self._settled = step > self._settled, step
-        signal_number, is_late, is_time_to_save = self.ranks.greatest(
-            self.signals.received,
-            self.deadline is not None and time.monotonic() >= self.deadline,
-            self.saver.is_overdue(),
-        )
+        is_late = self.deadline is not None and time.monotonic() >= self.deadline
+        by_rank = gather([(self.signals.received, is_late, self.saver.is_overdue())])
+        signal_number, is_late, is_time_to_save = map(max, zip(*by_rank, strict=True))
         # A time limit waits for one step, so that repeating a command always gets somewhere.
         must_stop = (signal_number or (is_late and has_stepped)) and not (is_last and self.stage.name == "main")
         if has_stepped:

@@ -51,7 +51,7 @@ class Request:
         sys.path += [folder for folder in folders if folder not in sys.path]
 
     def compose(self) -> Config:
-        return self._finish(self._compose_groups())
+        return self._finish(self.compose_groups())
 
     def amend(self, stored: Config) -> Config:
         """A stored run's config with what the user typed on top. Choices that it already made change nothing."""
@@ -64,7 +64,7 @@ class Request:
                     f"The run was started with {choice.key}={stored['choices'].get(choice.key) or 'null'}, "
                     f"and cannot be resumed with {choice.key}={choice.value}."
                 )
-            group = Request([choice], self.config_dir)._compose_groups()[choice.key]
+            group = Request([choice], self.config_dir).compose_groups()[choice.key]
             if choice.key == "trainer":  # a run moves to other devices with its precision and clipping
                 group = config["trainer"] | {key: own for key, own in group.items() if may_change(f"trainer.{key}")}
             config[choice.key] = group
@@ -82,7 +82,8 @@ class Request:
             if not isinstance(override.value, dict) and self.options(override.key.partition("@")[0])
         ]
 
-    def _compose_groups(self) -> Config:
+    def compose_groups(self) -> Config:
+        """The chosen files alone: no typed value is applied, and nothing is resolved."""
         arguments = []
         for choice in self._choices():
             options = self.options(choice.key.partition("@")[0])

@@ -66,7 +66,8 @@ class _Collect(Callback):
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.values = self.recorder.collect(validation=True)
 
-    on_test_end = on_validation_end
+    def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_validation_end(trainer, module)
 
 
 def _validate(module: LightningModule, stage: Stage) -> dict[str, float]:

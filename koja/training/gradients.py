@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from koja.errors import InputError
+from koja.training.ordered_sum import OrderedSum
 from koja.training.ranks import Ranks
 
 Gradients = dict[int, Tensor]
@@ -22,12 +23,12 @@ _BUCKET_ELEMENTS = 2**23
 
 
 class Note(NamedTuple):
-    micro_batches: int
+    terms: int
     used: list[int]
 
 
 def take_gradients(parameters: Sequence[Parameter]) -> Gradients:
-    taken = {place: parameter.grad for place, parameter in enumerate(parameters) if parameter.grad is not None}
+    taken = {place: gradient for place, own in enumerate(parameters) if (gradient := own.grad) is not None}
     for place in taken:
         parameters[place].grad = None
     return taken
@@ -40,30 +41,46 @@ def give_gradients(parameters: Sequence[Parameter], gradients: Gradients) -> Non
 
 
 class GradientSum:
-    """Autograd adds up each rank's micro-batches, and one all-reduce adds up the ranks."""
+    """Autograd adds up each rank's micro-batches, and then the ranks' sums are added."""
 
     def __init__(self, parameters: Sequence[Parameter], ranks: Ranks) -> None:
         self.parameters = parameters
         self.ranks = ranks
-        self._own: Gradients = {}
+        self._add_in_order = OrderedSum(ranks)
+        self._terms: list[Gradients] = []
 
     def end_micro_batch(self) -> None:
         pass
 
     def note(self) -> Note:
-        """What the other ranks need to know for `total`."""
-        self._own = take_gradients(self.parameters)
-        return Note(1, list(self._own))
+        """Once the micro-batches have run: what the other ranks need to know for `total`."""
+        self._terms = [take_gradients(self.parameters)]
+        return Note(1, list(self._terms[0]))
 
     def total(self, notes: Sequence[Note]) -> Gradients:
-        if self.ranks.size == 1:
-            return self._own
+        terms, self._terms = self._terms, []
+        if self._is_added_up():
+            return terms[0] if terms else {}
         total: Gradients = {}
         for bucket in self._buckets(notes):
-            flat = self._flatten(self._own, bucket)
-            dist.all_reduce(flat)
-            total |= self._unflatten(flat, bucket)
+            # This rank's own gradients are overwritten, since fresh memory costs more to touch than to fill.
+            targets = {place: self._target(place, terms) for place in bucket}
+            rows = [[self._take_flat(term, place) for place in bucket] for term in terms]
+            sizes = [target.numel() for target in targets.values()]
+            added = self._add(rows, [note.terms for note in notes], sum(sizes), targets[bucket[0]])
+            for target, piece in zip(targets.values(), added.split(sizes), strict=True):
+                target.copy_(piece.view(target.shape))
+            total |= targets
         return total
+
+    def _is_added_up(self) -> bool:
+        return self.ranks.size == 1
+
+    def _add(self, rows: list[list[Tensor]], counts: list[int], elements: int, like: Tensor) -> Tensor:
+        if like.is_cpu:
+            return self._add_in_order(rows, counts, elements, like)
+        dist.all_reduce(flat := torch.cat(rows[0]))
+        return flat
 
     def _buckets(self, notes: Iterable[Note]) -> list[list[int]]:
         """Parameters of one type that travel together, few enough for the copy to stay small."""
@@ -78,80 +95,41 @@ class GradientSum:
             elements += parameter.numel()
         return buckets
 
-    def _flatten(self, gradients: Gradients, bucket: list[int]) -> Tensor:
-        """Moves the bucket's gradients out of `gradients`."""
-        pieces = [
-            _dense(gradients.pop(place)) if place in gradients else torch.zeros_like(self.parameters[place])
-            for place in bucket
-        ]
-        return torch.cat([piece.reshape(-1) for piece in pieces])
+    def _target(self, place: int, terms: list[Gradients]) -> Tensor:
+        """With the strides that autograd would give, so that a norm over it is the same too."""
+        return _dense(terms[0][place]) if terms and place in terms[0] else torch.empty_like(self.parameters[place])
 
-    def _unflatten(self, flat: Tensor, bucket: list[int]) -> Gradients:
-        # Copies with the strides and alignment that autograd would give, so that a norm over them is the same too.
-        parameters = [self.parameters[place] for place in bucket]
-        pieces = flat.split([parameter.numel() for parameter in parameters])
-        return {
-            place: torch.empty_like(parameter).copy_(piece.view(parameter.shape))
-            for place, parameter, piece in zip(bucket, parameters, pieces, strict=True)
-        }
+    def _take_flat(self, term: Gradients, place: int) -> Tensor:
+        return (_dense(term.pop(place)) if place in term else torch.zeros_like(self.parameters[place])).reshape(-1)
 
 
 class ShardedGradientSum(GradientSum):
     """Each backward pass has added up the ranks already, and left each its slice."""
 
-    def total(self, notes: Sequence[Note]) -> Gradients:
-        return self._own
+    def _is_added_up(self) -> bool:
+        return True
 
 
 class OrderedGradientSum(GradientSum):
     """((0 + g0) + g1) + ... in micro-batch order, whichever ranks computed them.
 
-    Each rank receives one slice of every micro-batch's gradient, adds those in order, and shares the result. A rank
-    therefore holds one copy of the gradient for each of its micro-batches; a lone process holds two in all.
+    A rank therefore holds one copy of the gradient for each of its micro-batches; a lone process holds two in all.
     """
-
-    def __init__(self, parameters: Sequence[Parameter], ranks: Ranks) -> None:
-        super().__init__(parameters, ranks)
-        self._kept: list[Gradients] = []
-        self._running: Gradients = {}
 
     def end_micro_batch(self) -> None:
         gradients = take_gradients(self.parameters)
         if self.ranks.size > 1:
-            self._kept.append(gradients)
+            self._terms.append(gradients)
             return
-        for place, gradient in gradients.items():
-            # Adding to zero turns -0.0 into 0.0, as it does between ranks.
-            self._running[place] = _dense(gradient).add_(self._running.get(place, 0.0))
+        running = self._terms[0] if self._terms else {}
+        # Adding to zero turns -0.0 into 0.0, as it does between ranks.
+        self._terms = [running | {place: _dense(own).add_(running.get(place, 0.0)) for place, own in gradients.items()}]
 
     def note(self) -> Note:
-        return Note(len(self._kept), [*{place for gradients in self._kept for place in gradients}])
+        return Note(len(self._terms), [*{place for term in self._terms for place in term}])
 
-    def total(self, notes: Sequence[Note]) -> Gradients:
-        if self.ranks.size == 1:
-            return self._running
-        counts = [note.micro_batches for note in notes]
-        total: Gradients = {}
-        for bucket in self._buckets(notes):
-            total |= self._unflatten(self._add_in_order(bucket, counts), bucket)
-        return total
-
-    def _add_in_order(self, bucket: list[int], counts: list[int]) -> Tensor:
-        ranks, like = self.ranks.size, self.parameters[bucket[0]]
-        elements = sum(self.parameters[place].numel() for place in bucket)
-        width = -(-elements // ranks)
-        own = like.new_zeros(ranks, len(self._kept), width)
-        for slot, gradients in enumerate(self._kept):
-            for rank, piece in enumerate(self._flatten(gradients, bucket).split(width)):
-                own[rank, slot, : len(piece)] = piece
-        slices = like.new_empty(sum(counts), width)
-        dist.all_to_all_single(slices, own.flatten(0, 1), counts, [len(self._kept)] * ranks)
-        running = like.new_zeros(width)
-        for piece in slices:
-            running += piece
-        whole = like.new_empty(ranks, width)
-        dist.all_gather(list(whole), running)
-        return whole.flatten()[:elements]
+    def _add(self, rows: list[list[Tensor]], counts: list[int], elements: int, like: Tensor) -> Tensor:
+        return self._add_in_order(rows, counts, elements, like)
 
 
 def _dense(gradient: Tensor) -> Tensor:

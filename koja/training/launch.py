@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from koja import logs
 from koja.errors import InputError, KojaError
-from koja.processes import end_children
+from koja.processes import end_children, limit_spinning
 from koja.runs.folder import Run
 from koja.training.config import Request, default_threads
 from koja.training.outcome import Outcome, conclude
@@ -46,8 +46,7 @@ class _Start:
 def train(request: Request, cores: int | None = None) -> int:
     """Returns the exit code. Unless `threads` is set, this node's ranks divide `cores` among them."""
     start = _Start()
-    # Before torch is imported. Threads that spin make a run several times slower when anything else wants a core.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    limit_spinning()
     ranks = Ranks.from_launcher()
     if ranks is None or ranks.size == 1:
         start.plan = make_plan(request)

@@ -38,13 +38,14 @@ class MicroBatchRunner:
         self.locate = locate
         self.is_sharded = is_sharded
         self.recorder = Recorder()
-        self._make_sum = ShardedGradientSum if is_sharded else OrderedGradientSum if bitwise else GradientSum
         self._passes = 0
         self._current: tuple[Step, MicroBatch] | None = None
 
     def attach(self, module: LightningModule) -> None:
         self.module = module
         self.parameters = list(module.parameters())
+        kind = ShardedGradientSum if self.is_sharded else OrderedGradientSum if self.bitwise else GradientSum
+        self._gradients = kind(self.parameters, self.ranks)
         self.losses = Losses(self.locate, module.device)
         self._buffers = BufferMerge(module, bitwise=self.bitwise)
         self._watch = SideEffectWatch(module, strict=self.bitwise or self.ranks.size > 1)
@@ -60,8 +61,7 @@ class MicroBatchRunner:
     def run(self, step: Step) -> Iterator[Any]:
         self.refuse_inside_loop("Another loop began")
         self._passes += 1
-        earlier = take_gradients(self.parameters)
-        gradients = self._make_sum(self.parameters, self.ranks)
+        earlier, gradients = take_gradients(self.parameters), self._gradients
         self._watch.begin()
         with self._buffers.diverted():
             for micro in step.share:

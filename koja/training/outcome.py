@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from koja import logs
-from koja.errors import KojaError
+from koja.errors import KojaError, LostRankError
 from koja.reports.pages import refresh_run_report
 from koja.runs.folder import Run
 from koja.training.plan import Plan
@@ -31,7 +31,8 @@ class Outcome(NamedTuple):
             return cls("interrupted", error.exit_code, str(error))
         if isinstance(error, KojaError):
             return cls("failed", error.exit_code, str(error))
-        if isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error):
+        is_gloos = isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error)
+        if is_gloos or isinstance(error, LostRankError):
             return cls("failed", 1, "Lost the connection to another rank.", is_echo=True)
         return cls("failed", 1, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
 

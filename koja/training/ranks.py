@@ -1,6 +1,7 @@
 """Where this process stands among a run's ranks, and the little that ranks tell each other."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ class Ranks:
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
+
+    @property
+    def have_shortcuts(self) -> bool:
+        return self.size == self.local_size and sys.platform == "linux"
 
     @classmethod
     def from_launcher(cls) -> "Ranks | None":
@@ -51,11 +56,16 @@ class Ranks:
         if self.size > 1:
             import torch.distributed as dist
 
+            from koja.exchange import carry_by
+            from koja.training.shortcuts import lay_pipes
+
             if dist.is_initialized():
                 return
             # Messages go through gloo even beside GPUs, so that agreeing on a flag does not wait for a kernel.
             backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
             dist.init_process_group(backend, self.meeting_place, _TIMEOUT, world_size=self.size, rank=self.rank)
+            if self.have_shortcuts:
+                carry_by(lay_pipes(self.rank, self.size, _TIMEOUT.total_seconds()))
 
     def leave(self) -> None:
         if self.size > 1:
@@ -96,13 +106,3 @@ class Ranks:
         if message[1] is not None:
             raise message[1]
         return message[0]
-
-    def greatest(self, *flags: int) -> list[int]:
-        if self.size == 1:
-            return list(flags)
-        import torch
-        import torch.distributed as dist
-
-        agreed = torch.tensor(flags)
-        dist.all_reduce(agreed, dist.ReduceOp.MAX)
-        return agreed.tolist()

@@ -25,7 +25,7 @@ class BareLoop:
     def __init__(self, module: LightningModule, tweak: str | None = None) -> None:
         self.original = module
         self.module: Any = copy.deepcopy(module, {id(weight): weight for weight in frozen_weights(module).values()})
-        self.module.log = self.module.log_dict = lambda *_, **__: None
+        vars(self.module).update(dict.fromkeys(("log", "log_dict"), lambda *_, **__: None))
         self.clip = module.trainer.gradient_clip_val
         self.autocast = torch.autocast(module.device.type, torch.bfloat16, enabled=tweak == "bf16")
         if tweak == "channels last":

@@ -1,5 +1,6 @@
 """Training rates: beside a bare loop, with the usual tweaks, and on two ranks."""
 
+import os
 from pathlib import Path
 from statistics import median
 
@@ -9,16 +10,19 @@ from scripts.speed.jobs import Jobs, Raced
 
 _LAPS = 15
 _ROUNDS = 3
+_USUAL_SPIN = {"GOMP_SPINCOUNT": "300000"}
 
 
 def beside_a_bare_loop(jobs: Jobs, work: Path) -> None:
-    print("| Job | Step | Rate, against the bare loop | Waiting for data |\n| --- | --- | --- | --- |")
+    """A process's threads all wait in one way, so the loop also runs in a second one, whose threads spin as usual."""
+    print("| Job | Step | Against the bare loop | Against one that spins | Waiting for data |\n" + "| --- " * 5 + "|")
     for name, job in jobs.each(work):
         seconds = Raced(job, laps=_LAPS, rivals=["bare"]).wait().seconds
         step = 1000 * median(seconds["koja"]) / job.steps_per_lap
         waiting = [100 * share for share in ratios(seconds["waiting"], seconds["koja"])]
-        rate = spread(ratios(seconds["bare"], seconds["koja"]), "×")
-        print(f"| {name} | {step:.3g} ms | {rate} | {spread(waiting, '%')} |", flush=True)
+        spinning = Raced(job, laps=_LAPS, rivals=["bare"], env=os.environ | _USUAL_SPIN).wait().seconds
+        rates = (spread(ratios(own["bare"], seconds["koja"]), "×") for own in (seconds, spinning))
+        print(f"| {name} | {step:.3g} ms | {' | '.join(rates)} | {spread(waiting, '%')} |", flush=True)
 
 
 def tweaks(jobs: Jobs, work: Path) -> None:

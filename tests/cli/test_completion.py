@@ -48,13 +48,13 @@ def offered(line):
         ("train dat", ["data.", "data="]),
         ("train data=st", ["data=stage1", "data=stage2"]),
         ("inspect experiment=ud_t", ["experiment=ud_tiny"]),
-        ("train trainer=", ["trainer=default"]),
+        ("train trainer=", [f"trainer={name}" for name in ("cpu", "ddp", "default", "fsdp", "gpu")]),
         ("train sweep=n", ["sweep=names"]),
         ("train logger=[wandb,t", ["logger=[wandb,tensorboard"]),
         ("train -m model=ctc,w", ["model=ctc,wav2vec2"]),
         ("train data=to", []),
         (f"train {TOY} data=to", ["data=toy"]),
-        (f"train {TOY.replace(' ', '=', 1)} model=toy_", ["model=toy_gan"]),
+        (f"train {TOY.replace(' ', '=', 1)} model=toy_g", ["model=toy_gan"]),
         ("train data.bat", ["data.batch_size="]),
         ("train ++data.bat", ["++data.batch_size="]),
         ("train gan_", []),
@@ -99,7 +99,7 @@ def test_a_broken_file_leaves_the_groups(tmp_path):
 
 
 def test_it_does_not_import_torch():
-    lines = [["koja", verb, "-"] for verb in VERBS if verb != "import-names"] + [["koja", "train", "sweep=ud", ""]]
+    lines = [["koja", verb, "-"] for verb in VERBS] + [["koja", "train", "sweep=ud", ""]]
     program = f"""
 import sys, koja.cli
 koja.cli.main(["--help"])

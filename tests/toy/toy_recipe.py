@@ -63,6 +63,7 @@ class ToyData(koja.ScheduledDataModule):
         return koja.ShuffledSchedule(self.records, self.batch_size, seed=seed)
 
     def load(self, indices):
+        fault("load", 0)
         if torch.utils.data.get_worker_info() is not None and 7 in indices:
             fault("worker", 0)
         jitter = torch.randn(len(indices), 4) * random.random() * np.random.rand() * 0.1

@@ -8,6 +8,7 @@ import pytest
 import yaml
 from support import ROOT, TOY, koja, summary, toy
 
+from koja import processes
 from koja.errors import InputError
 from koja.training.config import Request
 from koja.training.overrides import parse
@@ -145,3 +146,22 @@ def test_progress_is_a_bar_on_a_terminal(run):
                 shown += chunk
     assert re.search(r"━.*tick 300/300 .*/s .* left", shown.decode())
     assert summary(run)["status"] == "finished"
+
+
+def test_every_run_says_how_long_it_waited_for_data(run):
+    slow = toy(run, "max_ticks=100", fault="sleep0.02:load:*").stderr
+    assert summary(run)["data_wait_share"] > 0.5
+    assert summary(run)["data_wait_seconds"] >= 9 * 5 * 0.02  # of ten steps, the first is not counted
+    assert "More data.num_workers" in slow
+    toy(other := run.with_name("other"), "max_ticks=100", fault="sleep0.02:step:*")
+    assert summary(other)["data_wait_share"] < 0.5
+    assert "waiting for data." in (other / "train.log").read_text()
+
+
+@pytest.mark.parametrize(("running", "chosen", "expected"), [(1, None, "2000"), (999, None, None), (1, "ACTIVE", None)])
+def test_threads_spin_only_on_a_machine_with_a_free_core(monkeypatch, running, chosen, expected):
+    monkeypatch.setattr(os, "environ", {"OMP_WAIT_POLICY": chosen} if chosen else {})
+    monkeypatch.setattr(processes, "_tasks_running", lambda: running)
+    monkeypatch.setattr(processes, "cores_here", lambda: 2)
+    processes.limit_spinning()
+    assert (os.environ["OMP_WAIT_POLICY"], os.environ.get("GOMP_SPINCOUNT")) == (chosen or "PASSIVE", expected)

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from limits import as_on_separate_machines
 from safetensors.torch import load, load_file
 from support import TOY_CONF, assert_same_run, metrics, summary, toy, weights
 
@@ -49,6 +50,12 @@ def test_batches_and_draws_are_the_same_with_nothing_repeated_or_skipped(run, tm
 def test_bitwise_gives_the_same_bytes_on_any_device_count(run, unbroken, overrides):
     on_3_then_2_then_1_ranks(run, "bitwise=true", *overrides)
     assert_same_run(run, unbroken("bitwise=true", *overrides))
+
+
+@pytest.mark.parametrize("overrides", [("trainer.devices=3",), ("trainer.devices=3", "bitwise=true", "model=toy_gan")])
+def test_messages_give_the_same_bytes_as_shared_memory(run, unbroken, overrides):
+    toy(run, *overrides, main=as_on_separate_machines)
+    assert_same_run(run, unbroken(*overrides))
 
 
 def test_without_bitwise_the_order_of_additions_does_show(unbroken):

@@ -59,7 +59,7 @@ def _composed(request: Request, given: dict[str, str]) -> dict[str, Any]:
         if names := [name for name in value.strip("[]").split(",") if name in options]:
             chosen = names if value.startswith("[") else names[0]  # of a sweep's `model=a,b`, the first
             choices.append(Override(key, chosen, "add" if typed_key != key else "set"))
-    return Request(choices, request.config_dir)._compose_groups()
+    return Request(choices, request.config_dir).compose_groups()
 
 
 def _choices(request: Request, key: str, word: str) -> Offer | None:

@@ -112,10 +112,11 @@ def _distinct(column: pa.Array) -> tuple[pa.Array, Codes]:
     """Each value once, and every row's place among them. One hash table for millions of names would take gigabytes."""
     last_bytes = pc.binary_slice(column.cast(pa.large_binary()), -1).dictionary_encode(null_encoding="encode")
     tables = last_bytes.indices.to_numpy() % _HASH_TABLES
-    values, codes = [], np.empty(len(column), np.int32)
+    values: list[pa.Array] = []
+    codes = np.empty(len(column), np.int32)
     for table in range(_HASH_TABLES):
         encoded = column.filter(rows := tables == table).dictionary_encode(null_encoding="encode")
-        codes[rows] = encoded.indices.to_numpy() + sum(map(len, values))
+        codes[rows] = encoded.indices.to_numpy() + sum(len(own) for own in values)
         values.append(encoded.dictionary)
     return pa.concat_arrays(values), codes
 

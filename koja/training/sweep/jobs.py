@@ -42,10 +42,10 @@ class JobRequest(Request):
             return config
         return {key: value for key, value in (config | first_stage(config)).items() if key not in ("stage1", "run")}
 
-    def _compose_groups(self) -> Config:
+    def compose_groups(self) -> Config:
         """Hydra takes a fifth of a second, and most jobs differ only in their values."""
         if (key := repr((self._choices(), self.config_dir))) not in _composed:
-            _composed[key] = super()._compose_groups()
+            _composed[key] = super().compose_groups()
         return copy.deepcopy(_composed[key])
 
     def plus(self, **values: Any) -> "JobRequest":
