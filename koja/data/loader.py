@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -40,7 +40,7 @@ class TrainingSteps(Dataset[Step]):
             return Step(index, self.max_ticks, 0, self.max_ticks, [])
         indices = self.schedule[index]
         pieces = self.data.micro_batches(indices, index)
-        with one_thread():
+        with nullcontext() if self.data.loads_without_sums else one_thread():
             share = [self._load(index, slot, pieces[slot]) for slot in deal(len(pieces), self.rank, self.ranks)]
             if self.evens_out and len(share) * self.ranks < len(pieces):
                 share.append(self._load(index, 0, pieces[0])._replace(records=0))

@@ -35,6 +35,8 @@ class ScheduledDataModule(LightningDataModule, ABC):
 
     provides: ClassVar[str | None] = None
     """What a batch holds, in words. A module whose `expects` differs is refused before any work."""
+    loads_without_sums: ClassVar[bool] = False
+    """True if threads cannot change what `load` makes. Else it runs on one, and each switch empties torch's caches."""
 
     def __init__(self, *, batch_size: int, micro_batch_size: int | None = None, num_workers: int = 0) -> None:
         super().__init__()

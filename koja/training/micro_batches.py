@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
+from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from koja.data.step import MicroBatch, Step
@@ -46,6 +47,11 @@ class MicroBatchRunner:
         self.parameters = list(module.parameters())
         kind = ShardedGradientSum if self.is_sharded else OrderedGradientSum if self.bitwise else GradientSum
         self._gradients = kind(self.parameters, self.ranks)
+        self._transfers = module.device.type != "cpu" or any(
+            is_overridden(hook, owner)
+            for owner in (module, module.trainer.datamodule)  # type: ignore[attr-defined]
+            for hook in ("transfer_batch_to_device", "on_after_batch_transfer")
+        )
         self.losses = Losses(self.locate, module.device)
         self._buffers = BufferMerge(module, bitwise=self.bitwise)
         self._watch = SideEffectWatch(module, strict=self.bitwise or self.ranks.size > 1)
@@ -90,11 +96,11 @@ class MicroBatchRunner:
 
     @contextmanager
     def entering(self, micro: MicroBatch, *key: int | str) -> Iterator[Any]:
-        trainer = self.module.trainer
         reseed(self.seed, *key, micro.slot, device=self.module.device)
         self.recorder.records = micro.records
         with self.ranks.out_of_sight(), nullcontext() if micro.records else self.recorder.muted():
-            yield self.module._apply_batch_transfer_handler(trainer.precision_plugin.convert_input(micro.batch))
+            batch = self.module.trainer.precision_plugin.convert_input(micro.batch)
+            yield self.module._apply_batch_transfer_handler(batch) if self._transfers else batch
         self.recorder.records = None
 
     def weigh(self, loss: Tensor, weight: Any) -> Tensor | None:

@@ -39,6 +39,7 @@ class ImageBatch(TypedDict):
 
 class Images(ScheduledDataModule):
     provides = "pictures of growing size"
+    loads_without_sums = True
 
     def __init__(
         self,

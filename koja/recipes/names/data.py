@@ -7,11 +7,13 @@ from functools import cache, cached_property
 from typing import Any, TypedDict
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.schedule import Indices, Schedule, ShuffledSchedule, cut
+from koja.devices import send
 from koja.errors import InputError, check_counts, check_number, suggest
 from koja.hints import expand
 from koja.recipes.names.cleaning import OVER_MAX_LEN
@@ -37,6 +39,7 @@ class NameTables(ScheduledDataModule):
     """What both stages read. `conf/names/tables.yaml` explains the options."""
 
     languages: Sequence[str] = LANGUAGES
+    loads_without_sums = True
 
     def __init__(
         self,
@@ -128,6 +131,12 @@ class NameTables(ScheduledDataModule):
     def load_validation(self, indices: Indices) -> dict[str, NameBatch]:
         language = self.languages[indices[0, 0]]
         return {language: self.records[language].batch(indices[:, 1])}
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        """Lightning's own would ask each of the names whether it can move."""
+        if isinstance(batch, dict):
+            return {key: self.transfer_batch_to_device(own, device, dataloader_idx) for key, own in batch.items()}
+        return send(batch, device) if isinstance(batch, Tensor) else batch
 
     def evaluation_rows(self, language: str, is_training_data: bool) -> Indices:
         """Distinct names: the test split of the run's own data, or the whole of other data."""

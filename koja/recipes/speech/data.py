@@ -54,6 +54,7 @@ class SpeechBatch(TypedDict):
 
 class Speech(ScheduledDataModule):
     provides = "transcribed speech"
+    loads_without_sums = True
 
     def __init__(
         self,

@@ -38,6 +38,7 @@ class Treebank(ScheduledDataModule):
     """Batches are lists of `Sentence`; each model's subclass makes arrays of them. See `conf/data/ud.yaml`."""
 
     provides = "treebank sentences"
+    loads_without_sums = True
 
     def __init__(
         self,
