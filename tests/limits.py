@@ -54,6 +54,12 @@ def _texts(name, unit="file"):
     return lambda: deque(Files([Path(name)], unit=unit).rows(["text"], rejects), 0) or rejects
 
 
+def _treebank(name):
+    from koja.recipes.ud.sources import read_files
+
+    return lambda: len(read_files([Path(name)], None)[0])
+
+
 def _text_lines(name):
     return _texts(name, "line")
 
@@ -129,5 +135,5 @@ def _config(name):
 def as_on_separate_machines(arguments):
     from koja.training.ranks import Ranks
 
-    Ranks.have_shortcuts = False
+    Ranks.share_a_machine = False
     return main(arguments)

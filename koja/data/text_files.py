@@ -3,7 +3,8 @@
 import codecs
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
@@ -36,22 +37,26 @@ _LINE_END = re.compile(r"\r{0,8}\n|\r")
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
     """The file's content, unpacked if it is gzip whatever its name, up to `limit` bytes or else all of it."""
+    content = bytearray()
+    for block in _blocks(path, is_measured=limit is None):
+        content += block
+        if limit is not None and len(content) >= limit:
+            break
+    return bytes(content[:limit] if limit is not None else content)
+
+
+def _blocks(path: Path, *, is_measured: bool = True) -> Iterator[bytes]:
     try:
         if path.exists() and not path.is_file() and not path.is_dir():  # its start is read first, and then all of it
             raise InputError(f"{path} is a pipe or a device. Save its content to a file.")
         with path.open("rb") as file:
-            if limit is None:  # measured first, so that what is refused was never held
+            if is_measured:  # first, so that what is refused was never held
                 is_packed = file.peek(3)[:3] == GZIP_MARK
                 sizes = map(len, unpacked_blocks(file, path)) if is_packed else [path.stat().st_size]
                 if any(size > MAX_TEXT_BYTES for size in accumulate(sizes)):
                     raise _too_large(path)
                 file.seek(0)
-            content = bytearray()
-            for block in unpacked_blocks(file, path):
-                content += block
-                if limit is not None and len(content) >= limit:
-                    break
-            return bytes(content[:limit] if limit is not None else content)
+            yield from unpacked_blocks(file, path)
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
@@ -86,6 +91,34 @@ def read_text(
             f"{path}, line {line}: this is not {chosen} text. Save the file as UTF-8, or name its encoding: "
             f"{setting}=cp949 for Korean Windows, {setting}=cp932 for Shift-JIS, or euc_jp."
         ) from error
+
+
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+    """`split_lines(read_text(path))`, but UTF-8 is never held whole."""
+    if unicode_encoding(opening := read_bytes(path, _SAMPLE_BYTES)) is not None or not _is_utf8(path):
+        return split_lines(read_text(path, encoding=encoding))
+    check_is_text(path, opening)
+    return (line for lines in _whole_lines(_blocks(path)) for line in split_lines(lines.decode()))
+
+
+def _is_utf8(path: Path) -> bool:
+    try:
+        deque(codecs.iterdecode(_blocks(path), "utf-8"), maxlen=0)
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytearray]:
+    held = bytearray()
+    for block in blocks:
+        end = block.rfind(b"\n") + 1
+        held += block[:end]
+        if end:
+            yield held
+            held = bytearray()
+        held += block[end:]
+    yield held
 
 
 def read_openings(path: Path, encoding: str | None = None) -> list[str]:

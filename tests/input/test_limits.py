@@ -103,6 +103,11 @@ def test_a_row_of_millions_of_cells(tmp_path, reader):
     assert "1,048,576 cells" in outcome(reader, bomb(tmp_path / "a.csv", b"id,text\n1,", b"ab,", 8 * MIB))
 
 
+def test_a_treebank_is_never_held_whole(tmp_path):
+    path = bomb(tmp_path / "a.conllu", b"", b"# " + b"a" * 1020 + b"\n\n", 100 * MIB)
+    assert outcome("treebank", path, 30).strip() == "0"
+
+
 def test_a_sentence_that_never_ends(tmp_path):
     path = bomb(tmp_path / "a.conllu", b"", b"1\t" + b"a" * 125 + b"\n", 64 * MIB)
     assert "line 1: over 100,000 lines" in outcome("sentences", path, 50)

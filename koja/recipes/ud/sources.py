@@ -7,7 +7,7 @@ from pathlib import Path
 from koja.data.folders import entries
 from koja.data.rejects import Rejects
 from koja.data.splits import SPLITS, split_of
-from koja.data.text_files import read_text, split_lines
+from koja.data.text_files import read_lines
 from koja.errors import InputError
 from koja.recipes.ud.conllu import BrokenSentenceError, blocks, read_sentence
 from koja.recipes.ud.sentences import Sentence
@@ -64,7 +64,7 @@ def stream_files(files: Sequence[Path], encoding: str | None, rejects: Rejects) 
 
 
 def _read_file(file: Path, encoding: str | None, rejects: Rejects) -> Iterator[tuple[str, Sentence]]:
-    for block in blocks(split_lines(read_text(file, encoding=encoding))):
+    for block in blocks(read_lines(file, encoding)):
         rejects.total += 1
         place = f"{file.name}, line {block.first_line}"
         try:
