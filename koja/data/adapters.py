@@ -61,7 +61,7 @@ class Adapter(ScheduledDataModule):
     def find_splits(self) -> Splits: ...
 
     def setup(self, stage: str) -> None:
-        _ = self.splits
+        _ = self._held_out
 
     @cached_property
     def splits(self) -> Splits:
@@ -84,7 +84,7 @@ class Adapter(ScheduledDataModule):
                 )
         return splits
 
-    def made(self, value: Any) -> Any:
+    def instantiate(self, value: Any) -> Any:
         """A `_partial_` target is called now, with data.path as its first argument if that is set."""
         if not isinstance(value, partial | type):
             return value
@@ -105,23 +105,27 @@ class Adapter(ScheduledDataModule):
         return self.splits.train.load(indices)
 
     def validation_batches(self) -> Sequence[Indices]:
-        return self._in_order(self.splits.validation)
+        return self._held_out["validation"]
 
     def load_validation(self, indices: Indices) -> Any:
         assert self.splits.validation is not None
         return self.splits.validation.load(indices)
 
     def test_batches(self) -> Sequence[Indices]:
-        return self._in_order(self.splits.test)
+        return self._held_out["test"]
 
     def load_test(self, indices: Indices) -> Any:
         assert self.splits.test is not None
         return self.splits.test.load(indices)
 
+    @cached_property
+    def _held_out(self) -> dict[str, Sequence[Indices]]:
+        return {"validation": self._in_order(self.splits.validation), "test": self._in_order(self.splits.test)}
+
     def _in_order(self, split: Split | None) -> Sequence[Indices]:
         if split is None:
             return []
-        # A sampler may choose a part of the dataset.
+        reseed(self.seed, "held out")  # a sampler may draw a part of the dataset, and every rank must get the same
         records = np.arange(len(split.dataset)) if split.sampler is None else np.sort(np.fromiter(split.sampler, int))
         return cut(records, self.micro_batch_size)
 
@@ -161,7 +165,7 @@ class FromDatasets(Adapter):
         self.collate, self.shuffle, self.drop_last = collate_fn or default_collate, shuffle, drop_last
 
     def find_splits(self) -> Splits:
-        train, *others = map(self.made, self.datasets)
+        train, *others = map(self.instantiate, self.datasets)
         held_out = (None if own is None else Split(own, self.collate) for own in others)
         return Splits(Split(train, self.collate, shuffle=self.shuffle, drop_last=self.drop_last), *held_out)
 
@@ -177,10 +181,22 @@ class FromDataModule(Adapter):
         super().__init__(**settings)
         if self.path is not None and not isinstance(datamodule, partial | type):
             raise InputError("data.path is set, but data.datamodule would not get it. Give it `_partial_: true`.")
-        self.inner = self.made(datamodule)
+        self.inner = self.instantiate(datamodule)
+        if self._defines("on_before_batch_transfer"):
+            raise InputError(
+                f"{type(self.inner).__name__}.on_before_batch_transfer would not be called. Do its work in the "
+                "loader's collate_fn, or in on_after_batch_transfer."
+            )
+        # Only those that it defines, since a data module's hook takes the place of the model's.
+        for hook in filter(self._defines, ("transfer_batch_to_device", "on_after_batch_transfer")):
+            setattr(self, hook, partial(self._call_inner, hook))
 
     def prepare_data(self) -> None:
         self.inner.prepare_data()
+
+    def _call_inner(self, hook: str, *arguments: Any) -> Any:
+        self.inner.trainer = self.trainer  # such a hook often asks it whether this is training
+        return getattr(self.inner, hook)(*arguments)
 
     def find_splits(self) -> Splits:
         self.inner.setup("fit")
@@ -192,7 +208,7 @@ class FromDataModule(Adapter):
         return Splits(train, validation, self._split("test_dataloader"))
 
     def _defines(self, method: str) -> bool:
-        """Lightning goes by two package names, and the base class of either only raises."""
+        """Lightning goes by two package names, so its base class is known by the method's name."""
         own = getattr(self.inner, method, None)
         return own is not None and not own.__qualname__.startswith("DataHooks.")
 

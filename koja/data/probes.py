@@ -1,6 +1,7 @@
 """What can be learnt of an unknown Dataset by reading a few of its records."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from koja.keyed import reseed
 
 _FINGERPRINTED_RECORDS = 64
 _REPEATED_RECORDS = 16
+_PATH = re.compile(r"/[^\n]*|\S*/[^\n]*\.\w{1,8}")
 
 
 def check_repeats(load: Callable[[Indices], Any], records: int) -> None:
@@ -44,7 +46,7 @@ def fingerprint_of(dataset: Any) -> str:
         for leaf in _leaves(dataset[index]):
             if isinstance(leaf, np.ndarray):
                 parts.append([leaf.shape, f"{np.abs(leaf).sum(dtype=float):.2e}"] if leaf.dtype.kind in "fc" else leaf)
-            elif "/" not in leaf:  # a path changes when the data moves
+            elif not _PATH.fullmatch(leaf):  # it changes when the data moves
                 parts.append(leaf)
     return digest(*parts)
 

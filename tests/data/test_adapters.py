@@ -5,15 +5,20 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import TOY_CONF
+from support import TOY_CONF, summary
 from support import koja as command
-from torch.utils.data import ChainDataset, WeightedRandomSampler
+from torch.utils.data import ChainDataset, DataLoader, RandomSampler, WeightedRandomSampler
 
 import koja
 from koja.testing import Contract
 
 sys.path.append(str(TOY_CONF.parent))
 from ordinary import Noisy, NoisyModule
+
+
+class Early(NoisyModule):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return batch
 
 
 def opened(data):
@@ -29,6 +34,36 @@ def test_an_ordinary_module_and_datamodule_keep_the_contract_and_are_tested_by_e
     assert contract.unbroken.summary()["metrics"]["val/acc"] > 0.8
     evaluate = "evaluate", contract.unbroken.path, "--json", "--config-dir", TOY_CONF
     assert json.loads(command(*evaluate, env={"KOJA_TRUST": "ordinary,torch.nn"}).stdout) == {"test/records": 7}
+
+
+def test_a_datamodules_batch_hook_is_called(run):
+    flipping = "data=ordinary", "model=ordinary", "data.datamodule._target_=ordinary.FlippingModule"
+    command("train", "--config-dir", TOY_CONF, *flipping, f"run_dir={run}")
+    assert summary(run)["metrics"]["val/acc"] < 0.2
+
+
+def test_a_validation_sampler_draws_once_and_alike_on_every_rank():
+    def held_out():
+        inner = NoisyModule()
+        inner.val_dataloader = lambda: DataLoader(range(1000), sampler=RandomSampler(range(1000), num_samples=8))
+        data = opened(koja.FromDataModule(inner, batch_size=8))
+        return [data.validation_batches()[0].tolist() for _ in range(2)]
+
+    first, again = held_out()
+    assert first == again == held_out()[0]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        ("/a/b c/1", "/b/1", True),
+        ("a/1.png", "b/1.png", True),
+        ("yes and/or no", "no and/or yes", False),
+        ("1/2", "1/3", False),
+    ],
+)
+def test_the_fingerprint_passes_over_paths_but_not_other_text(one, other, is_same):
+    assert (len({koja.FromDatasets([own], batch_size=1).fingerprint() for own in (one, other)}) == 1) == is_same
 
 
 def test_datasets_are_collated_and_each_record_comes_once_an_epoch():
@@ -64,6 +99,7 @@ def test_the_fingerprint_follows_the_records_and_not_their_place(tmp_path):
         (lambda: koja.FromDatasets(ChainDataset([]), batch_size=4), "map-style"),
         (lambda: koja.FromDatasets(Noisy(), path=".", batch_size=4), "would not get it"),
         (lambda: koja.FromDatasets(Noisy, path="nowhere", batch_size=4), "no file or folder"),
+        (lambda: koja.FromDataModule(Early, batch_size=4), "would not be called"),
         (lambda: koja.FromDatasets([], batch_size=4), "no records"),
         (lambda: koja.FromDatasets([1], drop_last=True, batch_size=4), "too few"),
         (lambda: koja.FromDataModule(NoisyModule(batch_size=1, batch_sampler=[[0]]), batch_size=4), "own batches"),

@@ -43,6 +43,11 @@ class NoisyModule(LightningDataModule):
         return DataLoader(self.parts[2], batch_size=32)
 
 
+class FlippingModule(NoisyModule):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return (batch[0], 1 - batch[1]) if self.trainer.training else batch
+
+
 class Classifier(LightningModule):
     def __init__(self, net, optimizer, scheduler):
         super().__init__()
