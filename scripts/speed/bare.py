@@ -27,7 +27,8 @@ class BareLoop:
         self.module: Any = copy.deepcopy(module, {id(weight): weight for weight in frozen_weights(module).values()})
         vars(self.module).update(dict.fromkeys(("log", "log_dict"), lambda *_, **__: None))
         self.clip = module.trainer.gradient_clip_val
-        self.autocast = torch.autocast(module.device.type, torch.bfloat16, enabled=tweak == "bf16")
+        is_bf16 = tweak == "bf16" or module.trainer.precision == "bf16-mixed"
+        self.autocast = torch.autocast(module.device.type, torch.bfloat16, enabled=is_bf16)
         if tweak == "channels last":
             for layer in self.module.modules():
                 if isinstance(layer, nn.Conv2d):

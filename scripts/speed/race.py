@@ -1,4 +1,4 @@
-"""A callback that times a real run in laps, each beside bare loops over the same steps from the same weights."""
+"""A callback that times a real run in laps, each followed by bare loops over the same steps."""
 
 import json
 import os
@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.utilities import move_data_to_device
 
 from koja.data.loader import TrainingSteps
-from koja.data.step import MicroBatch, Step
+from koja.data.step import Step
 from scripts.speed.bare import BareLoop
 
 _WARM_STEPS = 3
@@ -42,10 +41,10 @@ class Race(Callback):
         if self.started is not None:
             self.seconds["koja"].append(_now(module) - self.started)
             self.seconds["waiting"].append(self.waited)
+            if self.rivals:  # afterwards, or loading their batches would warm the records for the run
+                self._run_rivals(module, _loaded(trainer, range(batch.index - self.steps_per_lap, batch.index)))
         if len(self.seconds["koja"]) > self.laps:
             self._finish(trainer)
-        if self.rivals:
-            self._run_rivals(module, _loaded(trainer, range(batch.index, batch.index + self.steps_per_lap)))
         self.started, self.waited = _now(module), 0.0
 
     def _run_rivals(self, module: LightningModule, steps: list[Step]) -> None:
@@ -69,9 +68,9 @@ class Race(Callback):
 def _loaded(trainer: Trainer, numbers: range) -> list[Step]:
     data: Any = trainer.datamodule  # type: ignore[attr-defined]
     steps = [*map(TrainingSteps(data, data.schedule(data.seed), data.seed, data.budget_steps).__getitem__, numbers)]
+    device = trainer.strategy.root_device
     for step in steps:
-        device = trainer.strategy.root_device
-        step.share = [MicroBatch(*own[:2], move_data_to_device(own.batch, device)) for own in step.share]
+        step.share = [own._replace(batch=data.transfer_batch_to_device(own.batch, device, 0)) for own in step.share]
     return steps
 
 

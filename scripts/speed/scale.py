@@ -3,35 +3,44 @@
 import os
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
-from scripts.running import ratios, seconds_of, spread
+from scripts.running import spread
 from scripts.speed import corpora
 from scripts.speed.jobs import JOBS, Job, Jobs, Raced
 
 _LAPS = 9
+_ROUNDS = 3
 _ONE_A_RECIPE = ("stage1", "ud", "speech", "gan32", "sae")
 _MEGABYTE = 10**6
 
 
+class _Measured(NamedTuple):
+    run: Raced
+    starting_seconds: float
+    lap_seconds: float
+
+
 def ten_times(jobs: Jobs, work: Path) -> None:
-    """Preparation runs from the start of a process to its first step, less the time that importing Lightning takes."""
-    importing = seconds_of("-c", "import pytorch_lightning")
+    """Preparation is the time to the first step, less what that takes on the smaller set once it is in the cache."""
     print("| Job | Records | Preparation | Step | Memory in training | Peak memory |\n" + "| --- " * 6 + "|")
     for name in filter(jobs.names.__contains__, _ONE_A_RECIPE):
-        make, records, unit = corpora.SMALL[JOBS[name].recipe]
-        starts, laps, runs = [], [], []
-        for count in (records, 10 * records):
-            (folder := work / f"{name}-{count}" / "data").mkdir(parents=True)
-            runs.append(_cold(JOBS[name], make(folder, count), folder.with_name("cache"), *jobs.settings))
-            seconds, _, first_step_at = runs[-1].wait(watch=True)
-            starts.append(first_step_at - runs[-1].started_at - importing)
-            laps.append(seconds["koja"])
-        preparation = f"{starts[1] / starts[0]:.1f}× ({starts[0]:.0f} s to {starts[1]:.0f} s)"
+        job, (make, records, unit) = JOBS[name], corpora.SMALL[JOBS[name].recipe]
+        folders = [work / f"{name}-{count}" / "data" for count in (records, 10 * records)]
+        for folder in folders:
+            folder.mkdir(parents=True)
+        little, much = make(folders[0], records), make(folders[1], 10 * records)
+        caches = [work / f"{name}-cache-{number}" for number in range(_ROUNDS)]
+        small, cached = ([_measure(job, little, cache, *jobs.settings) for cache in caches] for _ in range(2))
+        large = _measure(job, much, work / f"{name}-cache", *jobs.settings)
+        fixed = median(own.starting_seconds for own in cached)
+        short, long = [own.starting_seconds - fixed for own in small], large.starting_seconds - fixed
+        preparation = f"{median(short):.1f} s to {long:.1f} s, {spread([long / own for own in short], '×')}"
+        step = spread([large.lap_seconds / own.lap_seconds for own in small], "×")
         steady, peak = (
-            " to ".join(f"{getattr(run, kind) / _MEGABYTE:,.0f}" for run in runs) + " MB"
+            " to ".join(f"{getattr(own.run, kind) / _MEGABYTE:,.0f}" for own in (small[-1], large)) + " MB"
             for kind in ("own_bytes", "peak_own_bytes")
         )
-        step = spread(ratios(laps[1], laps[0]), "×")
         print(f"| {name} | {records:,} {unit} | {preparation} | {step} | {steady} | {peak} |", flush=True)
 
 
@@ -39,14 +48,15 @@ def ten_million_rows(work: Path) -> None:
     """The main job, which reads the tables for both of its stages before the first trains."""
     database = corpora.names(work / "database", 10_000_000)
     for cache in ("empty", "filled"):
-        run = _cold(Job("names", ["data=stage2"], 10, 0), database, work / "cache")
-        seconds, _, first_step_at = run.wait(watch=True)
+        run, starting_seconds, lap_seconds = _measure(Job("names", ["data=stage2"], 10, 0), database, work / "cache")
         print(
-            f"With the cache {cache}: the first step after {first_step_at - run.started_at:.0f} s; at most "
-            f"{run.peak_bytes / _MEGABYTE:,.0f} MB resident; steps of {100 * median(seconds['koja']):.0f} ms."
+            f"With the cache {cache}: the first step after {starting_seconds:.0f} s; at most "
+            f"{run.peak_bytes / _MEGABYTE:,.0f} MB resident; steps of {100 * lap_seconds:.0f} ms."
         )
 
 
-def _cold(job: Job, data: Path, cache: Path, *settings: str) -> Raced:
+def _measure(job: Job, data: Path, cache: Path, *settings: str) -> _Measured:
     budget = ["max_ticks=3000000"] * (job.recipe != "images")  # a small set's epochs would end the race early
-    return Raced(job, f"data.path={data}", *budget, *settings, laps=_LAPS, env=os.environ | {"KOJA_CACHE": str(cache)})
+    run = Raced(job, f"data.path={data}", *budget, *settings, laps=_LAPS, env=os.environ | {"KOJA_CACHE": str(cache)})
+    seconds, _, first_step_at = run.wait(watch=True)
+    return _Measured(run, first_step_at - run.started_at, median(seconds["koja"]))
