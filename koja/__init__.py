@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from koja.data.adapters import FromDataModule, FromDatasets
     from koja.data.module import DataReport, ScheduledDataModule
+    from koja.data.optimised import ScheduledAdamW
     from koja.data.schedule import EpochSchedule, Schedule, ShuffledSchedule
     from koja.data.step import Step, gather
     from koja.data.texts.dataset import TextDataset
@@ -22,6 +23,7 @@ __all__ = [
     "FromDatasets",
     "InputError",
     "Schedule",
+    "ScheduledAdamW",
     "ScheduledDataModule",
     "ShuffledSchedule",
     "Step",
@@ -38,6 +40,7 @@ _HOMES = {
     "FromDatasets": "koja.data.adapters",
     "InputError": "koja.errors",
     "Schedule": "koja.data.schedule",
+    "ScheduledAdamW": "koja.data.optimised",
     "ScheduledDataModule": "koja.data.module",
     "ShuffledSchedule": "koja.data.schedule",
     "Step": "koja.data.step",

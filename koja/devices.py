@@ -8,7 +8,7 @@ from torch import Tensor
 _READ_FREELY = ("cpu",)
 
 
-def is_at_hand(place: Tensor | torch.device) -> bool:
+def is_free_to_read(place: Tensor | torch.device) -> bool:
     """Whether values there can be read without waiting. If so, work may follow them, as by skipping padding."""
     return (place.device if isinstance(place, Tensor) else place).type in _READ_FREELY
 

@@ -19,7 +19,10 @@ _ALIGNMENT = 16
 
 
 def gather(items: Iterable[T]) -> list[T]:
-    """Every rank's `items`, in record order. All ranks must call it, as in `on_validation_epoch_end`."""
+    """Every rank's `items`, in record order. All ranks must call it, as in `on_validation_epoch_end`.
+
+    They are pickled, so a tensor arrives on the device that it left. Move it to the CPU first.
+    """
     own = list(items)
     if not dist.is_initialized():
         return own

@@ -13,6 +13,9 @@ class BidirectionalLSTM(nn.Module):
         self.back = nn.LSTM(inputs, width_per_direction, batch_first=True)
 
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
+        if states.is_cuda and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != torch.float16:
+            with torch.autocast("cuda", enabled=False):  # cuDNN would take float16, whose gradients nothing scales here
+                return self.forward(states.float(), lengths)
         steps = torch.arange(states.shape[1], device=states.device)
         mirror = (lengths[:, None] - 1 - steps) % len(steps)
         return torch.cat([self.ahead(states)[0], take(self.back(take(states, mirror))[0], mirror)], -1)

@@ -118,6 +118,7 @@ def test_a_new_recipe_works_as_its_readme_says_and_passes_its_own_test(tmp_path,
         ("이름", "ASCII"),
         ("class", "ASCII"),
         ("speech", "my_speech"),
+        ("off", "my_off"),
         ("json", "would import"),
     ],
 )

@@ -6,11 +6,12 @@ from pathlib import Path
 from string import Template
 
 from koja.errors import InputError
-from koja.files import atomic_folder
+from koja.files import atomic_folder, writing
 from koja.hints import command, expand
 from koja.training.config import Request
 
 _STARTER = Path(__file__).with_name("starter")
+_RESERVED = ("conf", "true", "false", "null", "yes", "no", "on", "off", "inf", "nan")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,7 +21,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     folder = expand(arguments.name)
     name = _recipe_name(folder)
-    if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
+    with writing(folder):
+        is_taken = folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir())))
+    if is_taken:
         raise InputError(f"{folder} exists already, and is left as it is. Choose another name.")
     words = {"name": name, "Name": name.title().replace("_", "")}
     with atomic_folder(folder.absolute()) as partial:
@@ -36,11 +39,9 @@ def run(arguments: Namespace) -> int:
 def _recipe_name(folder: Path) -> str:
     """It names a Python module, and a choice of `data=` and `model=`."""
     name = re.sub("[- ]", "_", folder.name).lower()
-    if (
-        not re.fullmatch("[a-z][a-z0-9_]{0,63}", name)
-        or keyword.iskeyword(name)
-        or name in ("conf", "true", "false", "null")
-    ):
+    if name in _RESERVED:
+        raise InputError(f"{name} means something else in a config. Choose another name, such as my_{name}.")
+    if not re.fullmatch("[a-z][a-z0-9_]{0,63}", name) or keyword.iskeyword(name):
         raise InputError(
             f"{folder.name!r} cannot name a Python module. Use ASCII letters, digits and _, as in my_recipe."
         )

@@ -23,7 +23,7 @@ from koja.runs.targets import foreign_packages
 from koja.trackers import Trackers, check_installed
 from koja.training.clock import TickClock
 from koja.training.export_check import ExportCheck
-from koja.training.identity import check_continuation, identify
+from koja.training.identity import check_continuation, check_ranks_agree, identify
 from koja.training.journal import Journal
 from koja.training.micro_batches import MicroBatchRunner
 from koja.training.outcome import Outcome
@@ -50,6 +50,7 @@ class Attempt:
         self.deadline = deadline
         self._run = None if plan.run_dir is None else Run(plan.run_dir)
         self._existed = False
+        self._is_sharded = self.config["trainer"]["strategy"] == "fsdp" and ranks.size > 1
 
     def train(self, on_open: Callable[[Run], None]) -> str:
         """Returns what to print. `on_open` is called once the folder is this attempt's to write in."""
@@ -63,6 +64,7 @@ class Attempt:
         with self.ranks.out_of_sight():
             stages = open_stages(self.config, None if checkpoint is None else checkpoint.state["pins"])
             self.identity = identify(self.config, stages)
+        check_ranks_agree(self.identity)
         if not self.ranks.from_leader(lambda: self._has_work(checkpoint)):
             return ""
         stage1 = self._borrowed_stage1(checkpoint)
@@ -92,7 +94,7 @@ class Attempt:
             latest={} if checkpoint is None else checkpoint.state["metrics"],
             on_row=trackers.log,
         )
-        reporter = Reporter(journal, self.ranks, has_whole_model=not self._runner(stages[0]).is_sharded)
+        reporter = Reporter(journal, self.ranks, has_whole_model=not self._is_sharded)
         for stage in stages:
             resumed = checkpoint if checkpoint is not None and checkpoint.state["stage"] == stage.name else None
             module, network, blueprint = self._fit(stage, stage1, resumed, journal, reporter)
@@ -202,7 +204,7 @@ class Attempt:
             seed=stage.config["seed"],
             bitwise=self.config["bitwise"],
             locate=stage.locate,
-            is_sharded=self.config["trainer"]["strategy"] == "fsdp" and self.ranks.size > 1,
+            is_sharded=self._is_sharded,
         )
 
     def _fit(

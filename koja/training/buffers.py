@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 
-from koja.devices import is_at_hand
+from koja.devices import is_free_to_read
 from koja.errors import InputError, suggest
 from koja.exchange import Layout, gather_tensors, layout_of
 from koja.training.side_effects import same_bytes
@@ -81,7 +81,7 @@ class BufferMerge:
     def _has_changed(self, key: Key) -> bool:
         """A change made through `.data` shows only in the values, which a GPU is asked for in the first step alone."""
         now, (before, version) = self._get(key), self._versions[key]
-        if is_at_hand(now) or (self._is_first and self.rules[key] is None):
+        if is_free_to_read(now) or (self._is_first and self.rules[key] is None):
             return not same_bytes(now, self._start[key])
         return self.rules[key] is not None or now is not before or now._version != version
 

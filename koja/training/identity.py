@@ -8,8 +8,8 @@ from typing import Any
 
 import koja
 from koja.data.cache import digest
-from koja.data.step import gather
 from koja.errors import InputError
+from koja.exchange import gather
 from koja.training.config import Config
 from koja.training.stages import Stage
 
@@ -17,11 +17,9 @@ log = logging.getLogger(__name__)
 
 
 def identify(config: Config, stages: list[Stage]) -> dict[str, Any]:
-    """Stored in every checkpoint and, but for the config, in the summary. All ranks must call it."""
+    """Stored in every checkpoint and, but for the config, in the summary."""
     fingerprints = [stage.data.fingerprint() for stage in stages]
     fingerprint = fingerprints[0] if len(set(fingerprints)) == 1 else digest(fingerprints)
-    if len(set(gather([fingerprint]))) > 1:
-        raise InputError("The ranks read different data: data.path must hold the same records on every node.")
     packages = {name: version(name) for name in ("torch", "pytorch-lightning", "numpy")}
     return {
         "config": config,
@@ -31,6 +29,11 @@ def identify(config: Config, stages: list[Stage]) -> dict[str, Any]:
         "pins": {stage.name: stage.data.pins() for stage in stages},
         "versions": {"koja": koja.__version__, "python": platform.python_version(), **packages},
     }
+
+
+def check_ranks_agree(identity: dict[str, Any]) -> None:
+    if len(set(gather([identity["fingerprint"]]))) > 1:
+        raise InputError("The ranks read different data: data.path must hold the same records on every node.")
 
 
 def check_continuation(stored: dict[str, Any], present: dict[str, Any], source: Path) -> None:

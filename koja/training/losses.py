@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from koja.devices import is_at_hand, send
+from koja.devices import is_free_to_read, send
 from koja.errors import InputError, NonFiniteError
 from koja.exchange import gather_tensors
 
@@ -39,7 +39,7 @@ class Losses:
         self.device = device
         self.mean = torch.zeros(())
         """Of the latest pass."""
-        self._reads_at_once = is_at_hand(device) or device.type == "mps"  # which has no float64 for the mean
+        self._reads_at_once = is_free_to_read(device) or device.type == "mps"  # which has no float64 for the mean
         self._own: list[tuple[int, float, Tensor]] = []
         self._unchecked: deque[_Unchecked] = deque()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from koja.exchange import gather
 from koja.training.ranks import Ranks
-from koja.training.shortcuts import share_memory
+from koja.training.same_machine import share_memory
 
 Row = Sequence[Tensor]
 """Flat pieces, to be laid end to end."""
@@ -20,7 +20,7 @@ Row = Sequence[Tensor]
 class OrderedSum:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self._may_share = ranks.have_shortcuts
+        self._may_share = ranks.share_a_machine
         self._regions: dict[str, Tensor] = {}
 
     def __call__(self, rows: Sequence[Row], counts: Sequence[int], elements: int, like: Tensor) -> Tensor:

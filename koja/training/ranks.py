@@ -28,7 +28,7 @@ class Ranks:
         return self.rank == 0
 
     @property
-    def have_shortcuts(self) -> bool:
+    def share_a_machine(self) -> bool:
         return self.size == self.local_size and sys.platform == "linux"
 
     @classmethod
@@ -57,14 +57,14 @@ class Ranks:
             import torch.distributed as dist
 
             from koja.exchange import carry_by
-            from koja.training.shortcuts import lay_pipes
+            from koja.training.same_machine import lay_pipes
 
             if dist.is_initialized():
                 return
             # Messages go through gloo even beside GPUs, so that agreeing on a flag does not wait for a kernel.
             backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
             dist.init_process_group(backend, self.meeting_place, _TIMEOUT, world_size=self.size, rank=self.rank)
-            if self.have_shortcuts:
+            if self.share_a_machine:
                 carry_by(lay_pipes(self.rank, self.size, _TIMEOUT.total_seconds()))
 
     def leave(self) -> None:

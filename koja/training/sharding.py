@@ -14,6 +14,8 @@ from koja.errors import InputError
 from koja.training.strategy import DistributedStepping
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+_Form = tuple[type, dict[str, Any]]
+"""All that `fully_shard` changes in a module, but for its weights: its class, its hooks and its `training_step`."""
 
 
 class Shards:
@@ -27,9 +29,12 @@ class Shards:
         if not module.automatic_optimization:
             raise InputError("trainer.strategy=fsdp needs automatic optimisation. Use trainer=ddp for this model.")
         self.module = module
+        for layer in module.modules():
+            if isinstance(layer, nn.RNNBase):  # cuDNN would move its weights out of the memory that FSDP fills
+                vars(layer)["flatten_parameters"] = lambda: None
         blocks = [block for layer in module.modules() for block in getattr(layer, "blocks_to_shard", list)()]
         self._units: list[Any] = [*blocks, module]
-        self._plain = [_behaviour(unit) for unit in self._units]
+        self._plain_forms = [_form_of(unit) for unit in self._units]
         mesh = init_device_mesh(device.type, (ranks,))
         for unit in self._units:
             try:
@@ -41,7 +46,7 @@ class Shards:
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # in newer versions of torch
                 unit.set_reduce_scatter_unused_params(True)
         register_fsdp_forward_method(module, "training_step")
-        self._sharded = [_behaviour(unit) for unit in self._units]
+        self._sharded_forms = [_form_of(unit) for unit in self._units]
         self._slices: list[tuple[nn.Module, str, Any]] = [
             (layer, name, weight)
             for layer in module.modules()
@@ -56,24 +61,23 @@ class Shards:
             if weight not in joined:
                 joined[weight] = nn.Parameter(weight.detach().full_tensor(), weight.requires_grad)
             setattr(layer, name, joined[weight])
-        self._behave(self._plain)
+        self._set_forms(self._plain_forms)
         self.is_whole = True
 
     def part(self) -> None:
         for layer, name, weight in self._slices:
             setattr(layer, name, weight)
-        self._behave(self._sharded)
+        self._set_forms(self._sharded_forms)
         self.is_whole = False
 
-    def _behave(self, behaviours: list[tuple[type, dict[str, Any]]]) -> None:
-        for unit, (kind, attributes) in zip(self._units, behaviours, strict=True):
+    def _set_forms(self, forms: list[_Form]) -> None:
+        for unit, (kind, attributes) in zip(self._units, forms, strict=True):
             unit.__class__ = kind
             vars(unit).pop("training_step", None)
             vars(unit).update(attributes)
 
 
-def _behaviour(unit: nn.Module) -> tuple[type, dict[str, Any]]:
-    """All that `fully_shard` changes in a module, but for its weights."""
+def _form_of(unit: nn.Module) -> _Form:
     attributes = {name: vars(unit)[name].copy() for name in _HOOK_TABLES}
     return type(unit), attributes | {name: own for name, own in vars(unit).items() if name == "training_step"}
 

@@ -30,6 +30,9 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
         self.runner.attach(self.lightning_module)
+        # A float16 scaler sets itself up at its first loss, which a rank without micro-batches never has.
+        if (scaler := getattr(self.precision_plugin, "scaler", None)) is not None:
+            scaler.scale(torch.zeros((), device=self.root_device))
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         # Micro-batches move one by one, inside their keyed randomness.

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,8 @@ def supervise(
         if places[0].size == len(places):  # one node: meet through a file, and talk over loopback only
             places = [replace(place, meeting_place=f"file://{meeting_file}") for place in places]
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        if not forks:
+            resource_tracker.ensure_running()  # starting it unblocks the signals
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each rank has handlers of its own
             for place in places:

@@ -63,9 +63,10 @@ def test_bitwise_gives_the_same_bytes_on_two_gpus_as_on_one(run, unbroken):
 
 
 @needs_two
-def test_a_sharded_checkpoint_goes_on_on_one_gpu(tmp_path):
+@pytest.mark.parametrize("recipe", [EMBEDS, ("experiment=ud_tiny", "model=ud_biaffine")], ids=["embeds", "lstm"])
+def test_a_sharded_checkpoint_goes_on_on_one_gpu(recipe, tmp_path):
     exact = "trainer.precision=32-true", "trainer.tf32=false", "checkpoint.every_ticks=72"
-    koja("train", *EMBEDS, *on("fsdp", 2), *exact, f"run_dir={tmp_path / 'two'}")
+    koja("train", *recipe, *on("fsdp", 2), *exact, f"run_dir={tmp_path / 'two'}")
     checkpoint = min((tmp_path / "two" / "checkpoints").glob("*.ckpt"))
     koja("train", f"resume={checkpoint}", *on("gpu"), f"run_dir={tmp_path / 'one'}")
     torch.testing.assert_close(load(weights(tmp_path / "one")), load(weights(tmp_path / "two")), rtol=0, atol=1e-3)

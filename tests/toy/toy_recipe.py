@@ -1,7 +1,7 @@
 """A user's recipe, outside koja, with everything that makes resuming hard, and with faults on request.
 
 TOY_FAULT=<action>:<place>:<step>[:<rank>] acts at a chosen moment without changing the config.
-TOY_SEEN names a file that gets a line for every micro-batch trained on.
+TOY_SEEN names a file that gets a line for every micro-batch trained on. TOY_SHIFT gives a process other data.
 """
 
 import copy
@@ -50,7 +50,7 @@ class ToyData(koja.ScheduledDataModule):
 
     def setup(self, stage):
         assert not torch.distributed.is_initialized(), "Transformers would fill a cache only from rank 0"
-        shift = 0 if self.path is None else int(Path(self.path).read_text())
+        shift = int(os.environ.get("TOY_SHIFT", 0) if self.path is None else Path(self.path).read_text())
         self.inputs = torch.randn(self.records, 4, generator=torch.Generator().manual_seed(shift))
 
     def fingerprint(self):
@@ -143,7 +143,7 @@ class Regressor(LightningModule):
 
     def validation_step(self, batch, batch_idx):
         fault("validation", self.global_step, self.global_rank)
-        self.error.update(batch["ids"].float(), torch.zeros(len(batch["ids"])))
+        self.error.update(batch["ids"].float(), torch.zeros(len(batch["ids"]), device=self.device))
         self.log("val/loss", self.losses(batch).mean() + 0.001 * torch.rand(()))
         self.log("val/mean_id", batch["ids"].float().mean())
         self.log("val/records", len(batch["ids"]), reduce_fx="sum")

@@ -82,5 +82,11 @@ def test_one_command_on_each_of_two_nodes_with_a_cache_each(run, unbroken, port,
     assert_same_run(run, unbroken("bitwise=true"))
 
 
+def test_ranks_that_read_different_data_are_refused(run, port):
+    tasks = [task | {"TOY_SHIFT": task["SLURM_PROCID"]} for task in slurm_tasks(port, 2)]
+    first, second = run_together(["train", *TOY, f"run_dir={run}"], tasks)
+    assert (first.code, second.code, "The ranks read different data" in first.stderr) == (2, 2, True)
+
+
 def test_several_nodes_without_a_launcher_are_refused(run):
     assert "needs a launcher" in toy(run, "trainer.num_nodes=2", code=2).stderr

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from koja.devices import is_at_hand
+from koja.devices import is_free_to_read
 from koja.errors import check_counts
 from koja.recipes.names.spelling import age_group
 from koja.recipes.names.tokens import END, MASK, PAD, SEPARATOR, UNKNOWN, Vocabulary
@@ -24,7 +24,7 @@ def choose_tokens(logits: Tensor, previous: Tensor) -> Tensor:
 
 def positions(tokens: Tensor) -> tuple[Tensor, ...]:
     """The rows and columns to compute. They leave out the padding, unless finding it would wait for a GPU."""
-    if is_at_hand(tokens):
+    if is_free_to_read(tokens):
         return (tokens != PAD).nonzero(as_tuple=True)
     places = torch.arange(tokens.numel(), device=tokens.device)
     return places // tokens.shape[1], places % tokens.shape[1]

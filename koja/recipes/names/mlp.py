@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from koja.devices import is_at_hand
+from koja.devices import is_free_to_read
 from koja.errors import InputError, check_counts, check_number
 from koja.recipes.names.autoencoders import Autoencoder, choose_tokens, on_sphere, positions
 from koja.recipes.names.diffusion import Bridge, level_features
@@ -103,7 +103,7 @@ class MlpAutoencoder(Autoencoder):
         rows, columns, words, places = self._layout(tokens)
         parts = words if self.language == "ja" else (columns >= _KOREAN_HEAD).long()
         spelt = self.read(own := tokens[rows, columns], words, places)
-        if not is_at_hand(tokens):
+        if not is_free_to_read(tokens):
             spelt = spelt * (own != PAD)[:, None]
         hidden = spelt.new_zeros(len(tokens) * PARTS, spelt.shape[1]).index_add(0, rows * PARTS + parts, spelt)
         # Only the last part follows fashion. Seen with the age, a surname would be nine things to learn.
@@ -114,7 +114,7 @@ class MlpAutoencoder(Autoencoder):
         rows, columns, words, places = self._layout(tokens)
         spelt = self.written(tokens[rows, columns], words, places)
         slots = rows * self.words + words
-        longest = int(places.max()) + 1 if is_at_hand(places) else tokens.shape[1]
+        longest = int(places.max()) + 1 if is_free_to_read(places) else tokens.shape[1]
         grid = spelt.new_zeros(len(tokens) * self.words, longest, spelt.shape[1])
         before = torch.ones(grid.shape[1], grid.shape[1], device=grid.device).tril(-1)
         prefixes = before @ grid.index_put((slots, places), spelt) + self._plans(latents, ages).flatten(0, 1)[:, None]
@@ -132,7 +132,7 @@ class MlpAutoencoder(Autoencoder):
             begins_word = (chosen == SEPARATOR) & (words < self.words - 1)
             hidden = torch.where(begins_word[:, None], plans[rows, -1], hidden + self.written(chosen, words, places))
             words, places = words + begins_word, (places + 1) * ~begins_word
-            if is_at_hand(chosen):
+            if is_free_to_read(chosen):
                 if not len(going := (chosen != END).nonzero()[:, 0]):
                     return tokens[:, : column + 1]
                 rows, hidden, words, places, chosen = (state[going] for state in (rows, hidden, words, places, chosen))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from koja.devices import is_at_hand
+from koja.devices import is_free_to_read
 from koja.errors import InputError, check_counts, check_number
 from koja.recipes.names.autoencoders import Autoencoder, choose_tokens, on_sphere, positions
 from koja.recipes.names.diffusion import Bridge, level_features
@@ -83,7 +83,7 @@ class TransformerAutoencoder(Autoencoder):
         tokens = ages.new_empty(len(ages), 0)
         ended = torch.zeros_like(ages, dtype=torch.bool)
         chosen = torch.full_like(ages, SEPARATOR)
-        while tokens.shape[1] < self.max_tokens and not (is_at_hand(ended) and ended.all()):
+        while tokens.shape[1] < self.max_tokens and not (is_free_to_read(ended) and ended.all()):
             logits = self.to_logits(self._read(latents, ages, tokens)[:, -1])
             chosen = choose_tokens(logits, chosen).masked_fill(ended, PAD)
             tokens = torch.cat([tokens, chosen[:, None]], dim=1)

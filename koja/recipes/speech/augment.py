@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from koja.devices import is_at_hand
+from koja.devices import is_free_to_read
 from koja.errors import check_number
 from koja.layers import length_mask
 from koja.recipes.speech.features import FRAMES_PER_SECOND
@@ -74,7 +74,7 @@ class Augment(nn.Module):
         masks = (expected + torch.rand(count, device=states.device)).long()
         bound = 1 + int(steps * frames_per_step / FRAMES_PER_SECOND * self.time_masks_per_second)
         longest = (lengths / 5).clamp(max=self.time_mask_frames / frames_per_step) * self.strength
-        times = _spans(lengths, longest, masks, int(masks.max()) if is_at_hand(masks) else bound, steps)
+        times = _spans(lengths, longest, masks, int(masks.max()) if is_free_to_read(masks) else bound, steps)
         return states.masked_fill(times[:, :, None] | bands[:, None, :], 0)
 
     def _revoice(self, features: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from koja.data.row_cache import progress
 from koja.data.schedule import cut
 from koja.data.splits import scored_split
 from koja.data.step import Step, gather
-from koja.devices import is_at_hand
+from koja.devices import is_free_to_read
 from koja.errors import InputError, check_counts, check_number
 from koja.hints import command, printable
 from koja.recipes.text import activations
@@ -81,7 +81,7 @@ class SaeModule(ScheduledAdamW):
         if network.kind == "l1":
             loss = loss + self.l1_weight * coded.values.sum() / inputs.numel()
         is_dead = tick - self.last_fired >= self.dead_after_tokens
-        if self.auxiliary_weight and (is_dead.any() if is_at_hand(is_dead) else tick >= self.dead_after_tokens):
+        if self.auxiliary_weight and (is_dead.any() if is_free_to_read(is_dead) else tick >= self.dead_after_tokens):
             loss = loss + self.auxiliary_weight * is_dead.any() * self._auxiliary_loss(inputs, coded, is_dead)
         firings = network.firings(coded)
         self.last_fired.masked_fill_(firings > 0, tick + self.step.records)
@@ -89,7 +89,7 @@ class SaeModule(ScheduledAdamW):
         return loss
 
     def _auxiliary_loss(self, inputs: Tensor, coded: Coded, is_dead: Tensor) -> Tensor:
-        if is_at_hand(is_dead):
+        if is_free_to_read(is_dead):
             scores = coded.scores[:, dead := is_dead.nonzero()[:, 0]]
         else:  # the living take part too, with a value of zero
             scores, dead = (
