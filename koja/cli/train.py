@@ -3,7 +3,7 @@ from argparse import ArgumentParser, Namespace
 
 from koja.hints import expand
 from koja.runs.folder import SWEEP_FILE, to_yaml
-from koja.training.config import Request
+from koja.training.config import CONF, Request
 from koja.training.launch import train
 from koja.training.overrides import key_of, parse
 from koja.training.plan import make_plan
@@ -26,7 +26,8 @@ def add_config_arguments(parser: ArgumentParser) -> None:
         "--multirun", "-m", action="store_true", help="sweep: every combination of KEY=A,B, or a search of intervals"
     )
     groups = ("data", "model", "experiment", "trainer", "logger", "sweep")
-    parser.epilog = "choices:\n" + "\n".join(f"  {group}={'|'.join(Request().options(group))}" for group in groups)
+    choices = "".join(f"  {group}={'|'.join(Request().options(group))}\n" for group in groups)
+    parser.epilog = f"choices:\n{choices}\nThe files in {CONF} explain each key."
 
 
 def request_of(arguments: Namespace) -> Request:

@@ -158,7 +158,7 @@ def best_command(folder: Path, best: Listed) -> str | None:
 def _aligned(rows: list[list[Any]]) -> str:
     from rich.cells import cell_len, set_cell_size
 
-    cells = [[*map(printed, row)] for row in rows]
+    cells = [["-" if own is None else printed(own) for own in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells)
 

@@ -53,6 +53,7 @@ class Saver(Callback):
         self.best = best
         self._saved_at = time.monotonic()
         self._is_last = False
+        self._has_warned = False
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._never_finite = _not_finite(module)  # masks, and the like
@@ -62,6 +63,14 @@ class Saver(Callback):
 
     def consider(self, tick: int, validated: dict[str, float]) -> bool:
         """Note a validation's result, and say whether it is the best so far."""
+        if validated and self.metric["name"] not in validated and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Validation logs no %s, so no checkpoint is kept as the best, and runs are not ranked. Set the "
+                "module's main_metric to one of %s, and higher_is_better.",
+                self.metric["name"],
+                ", ".join(validated),
+            )
         value = validated.get(self.metric["name"], math.nan)
         sign = 1 if self.metric["higher_is_better"] else -1
         if not math.isfinite(value) or (self.best is not None and sign * value <= sign * self.best["value"]):

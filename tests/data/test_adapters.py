@@ -42,6 +42,11 @@ def test_a_datamodules_batch_hook_is_called(run):
     assert summary(run)["metrics"]["val/acc"] < 0.2
 
 
+def test_a_main_metric_that_is_never_logged_is_pointed_out_once(run):
+    said = command("train", "--config-dir", TOY_CONF, "data=ordinary", "model=ordinary", f"run_dir={run}").stderr
+    assert said.count("Validation logs no val/loss") == said.count("main_metric to one of val/acc") == 1
+
+
 def test_a_validation_sampler_draws_once_and_alike_on_every_rank():
     def held_out():
         inner = NoisyModule()
