@@ -1,5 +1,6 @@
 """Exact resume for data that was not written for koja: map-style Datasets, or a LightningDataModule that has them."""
 
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -90,7 +91,14 @@ class Adapter(ScheduledDataModule):
             return value
         if self.path is not None and not self.path.exists():
             raise InputError(f"data.path: there is no file or folder {self.path}.")
-        return value() if self.path is None else value(str(self.path))
+        arguments = [] if self.path is None else [str(self.path)]
+        try:
+            inspect.signature(value).bind(*arguments)
+        except TypeError as error:
+            advice = "Set data.path" if self.path is None else "Its first argument comes from data.path"
+            name = getattr(getattr(value, "func", value), "__name__", "it")
+            raise InputError(f"Cannot call {name}: {error}. {advice}, and any others beside its _target_.") from None
+        return value(*arguments)
 
     def schedule(self, seed: int) -> Schedule:
         train = self.splits.train

@@ -104,5 +104,5 @@ def _model_folder(name: str | os.PathLike[str]) -> Path:
             f"{run.path} has no model/ yet: one is written when the run finishes. Go on with resume={run.path}."
         )
     if run.summary().get("status") != "finished":
-        log.warning("%s is being trained on. Its model is from when it last finished.", run.path)
+        log.warning("%s has gone on, and has not finished again. Its model is from when it last finished.", run.path)
     return run.model

@@ -8,7 +8,6 @@ import functools
 import importlib
 import inspect
 import os
-import pkgutil
 import sys
 import types
 import typing
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from koja.errors import InputError, suggest
+from koja.runs.importing import locate
 
 _RESERVED = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 _HARMLESS_BASES = (
@@ -60,7 +60,10 @@ def build(node: Any, key: str, **offered: Any) -> Any:
         try:
             inspect.signature(target).bind(*make.args, **make.keywords)
         except TypeError as error:
-            raise InputError(f"{key} ({node['_target_']}): {error}.") from None
+            advice = " If it should get data.path, give it `_partial_: true`." * (
+                key.startswith("data.") and "missing" in str(error)
+            )
+            raise InputError(f"{key} ({node['_target_']}): {error}.{advice}") from None
     return make()
 
 
@@ -75,18 +78,11 @@ def check_arguments(config: Any, key: str) -> None:
                 _check_type(f"{place}.{name}", value, parameters[name].annotation)
             elif name not in _RESERVED and value is not None and not takes_any:
                 known = [f"{place}.{other}" for other in parameters]
-                raise InputError(f"{node['_target_']} takes no {place}.{name}.{suggest(f'{place}.{name}', known)}")
-
-
-def locate(name: Any, key: str) -> Callable[..., Any]:
-    try:
-        target = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        advice = " Give --config-dir, or put its folder on PYTHONPATH." * isinstance(error, ModuleNotFoundError)
-        raise InputError(f"{key}._target_: cannot import {name!r}: {error}.{advice}") from error
-    if not callable(target):
-        raise InputError(f"{key}._target_: {name!r} is neither a class nor a function.")
-    return target
+                inner = [
+                    f"{place}.{own}.{name}" for own, child in node.items() if isinstance(child, dict) and name in child
+                ]
+                advice = f" Did you mean {inner[0]}?" if inner else suggest(f"{place}.{name}", known)
+                raise InputError(f"{node['_target_']} takes no {place}.{name}.{advice}")
 
 
 def foreign_packages(config: Any) -> set[str]:
@@ -104,9 +100,9 @@ def trust_prefix(config: Any) -> str:
 def check_trust(config: Any, source: Path, also: Collection[str] = ()) -> None:
     """Refuse a stored config that could run code of its author's choosing. Nothing untrusted is imported."""
     trusted = [*os.environ.get("KOJA_TRUST", "").replace(",", " ").split(), *also]
-    for _, node in _nodes(config, ""):
+    for key, node in _nodes(config, ""):
         name = node["_target_"]
-        if not (isinstance(name, str) and _is_trusted(name, trusted)):
+        if not (isinstance(name, str) and _is_trusted(name, key, trusted)):
             raise InputError(
                 f"{source} names the target {name!r}. A stored run may use only koja's own models and data modules, "
                 "torch's optimisers, and the packages listed in KOJA_TRUST. If you trust this run, repeat the "
@@ -114,13 +110,13 @@ def check_trust(config: Any, source: Path, also: Collection[str] = ()) -> None:
             )
 
 
-def _is_trusted(name: str, trusted: Collection[str]) -> bool:
+def _is_trusted(name: str, key: str, trusted: Collection[str]) -> bool:
     if not _within(name, ["koja", "torch.optim", *trusted]) or any(part.startswith("__") for part in name.split(".")):
         return False
     if _within(name, trusted):
         with _current_folder_importable(), suppress(ImportError):
             importlib.import_module(name.split(".")[0])
-    target = locate(name, "the stored config")
+    target = locate(name, key)
     # A dotted name can walk out of its package through an import, as in `koja.files.os.system`.
     home = getattr(target, "__module__", None) or ""
     if _within(home, trusted):

@@ -144,7 +144,10 @@ def _compare(expected: Run, found: Run, what: str, advice: str, *, metrics: bool
             f"{what}, the run ends with other weights, most of all in {max(gaps, key=gaps.__getitem__)}. {advice}"
         )
     if metrics and (rows := expected.metrics()) != (others := found.metrics()):
-        difference = next(
-            (pair for pair in zip(rows, others, strict=False) if pair[0] != pair[1]), "the number of rows"
+        differences = (
+            f"{name} at tick {row['tick']} is {other.get(name)}, not {row.get(name)}"
+            for row, other in zip(rows, others, strict=False)
+            for name in row | other
+            if row.get(name) != other.get(name)
         )
-        raise ContractError(f"{what}, the run logs other metrics: {difference}. {advice}")
+        raise ContractError(f"{what}, the run logs other metrics: {next(differences, 'the number of rows')}. {advice}")

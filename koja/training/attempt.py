@@ -32,6 +32,7 @@ from koja.training.pretrained import LeaveOutPretrained
 from koja.training.ranks import Ranks
 from koja.training.reporting import Reporter
 from koja.training.saver import Saver, main_metric
+from koja.training.schedulers import Schedulers
 from koja.training.signals import StopSignals
 from koja.training.stages import Stage, check_stages, open_stages
 from koja.training.trainer import make_trainer, quieten_lightning
@@ -232,7 +233,8 @@ class Attempt:
             deadline=self.deadline,
         )
         pretrained = LeaveOutPretrained(module, state.get("pretrained"))
-        trainer = make_trainer(self.config, stage, runner, [ExportCheck(network), reporter, clock, saver, pretrained])
+        callbacks = [ExportCheck(network), Schedulers(stage), reporter, clock, saver, pretrained]
+        trainer = make_trainer(self.config, stage, runner, callbacks)
         try:
             trainer.fit(module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True)
         except MisconfigurationException as error:

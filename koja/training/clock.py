@@ -9,10 +9,8 @@ import time
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from koja.data.step import Step
-from koja.errors import InputError
 from koja.exchange import gather
 from koja.keyed import reseed
 from koja.training.config import Config
@@ -54,8 +52,6 @@ class TickClock(Callback):
         self._validated: dict[str, float] = {}
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs):
-            raise InputError("ReduceLROnPlateau would make the weights depend on how often the run validates.")
         self.signals.defer()
         self.journal.begin_stage(self.stage)
         trainer.val_check_batch = math.inf
@@ -72,7 +68,6 @@ class TickClock(Callback):
     ) -> None:
         self.stage.data.position = batch.index + 1
         self.journal.stepped(batch.waited_seconds, time.perf_counter() - self._step_began)
-        self._step_epoch_schedulers(trainer, module)
         trainer.val_check_batch = 1 if self._is_due(self.validate_every, self._default_validate_every) else math.inf
         trainer.should_stop |= self.stage.data.position >= self.stage.steps  # which also makes Lightning validate
 
@@ -129,12 +124,3 @@ class TickClock(Callback):
             return self.stage.tick(step) // every > self.stage.tick(step - 1) // every
         ticks = self.stage.schedule.ticks_before
         return default is not None and ticks(step) // default > ticks(step - 1) // default
-
-    def _step_epoch_schedulers(self, trainer: Trainer, module: LightningModule) -> None:
-        """To Lightning a stage is one long epoch, so it would never step these."""
-        for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():
-            if config.interval == "epoch":
-                if self.stage.schedule.steps_per_epoch is None:
-                    raise InputError("This data has no epochs. Give the scheduler interval='step'.")
-                if self.stage.data.position % (self.stage.schedule.steps_per_epoch * config.frequency) == 0:
-                    module.lr_scheduler_step(config.scheduler, None)

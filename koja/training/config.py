@@ -18,7 +18,8 @@ from koja.errors import InputError, suggest
 from koja.hints import expand
 from koja.runs.folder import check_resolved, find_run
 from koja.training.overrides import PATH_KEYS, SPLIT_KEYS, Override, apply
-from koja.training.settings import check_settings, may_change, refuse_replaced_key
+from koja.training.settings import check_settings, may_change, refuse_replaced_key, refuse_template_key
+from koja.training.stray_keys import refuse_stray_keys
 
 Config = dict[str, Any]
 
@@ -90,7 +91,10 @@ class Request:
             if choice.action == "delete" or choice.value is None:
                 arguments.append(f"~{choice.key}" if choice.key != "experiment" else "")
             elif not all(str(name) in options for name in _as_list(choice.value)):
-                raise InputError(f"There is no {choice.key}={choice.value}.{suggest(str(choice.value), options)}")
+                advice = suggest(str(choice.value), options) + " For your own files, give --config-dir." * (
+                    self.config_dir is None
+                )
+                raise InputError(f"There is no {choice.key}={choice.value}.{advice}")
             else:
                 is_new = choice.action == "add" and not (CONF / choice.key).is_dir()
                 arguments.append(f"{'+' * is_new}{choice.key}={choice.value!r}")
@@ -101,10 +105,12 @@ class Request:
             with initialize_config_dir(str(CONF), version_base="1.3"):
                 composed = compose("train", list(filter(None, arguments)), return_hydra_config=True)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-            raise InputError(f"Cannot compose the config: {error}") from error
+            advice = " koja has no such group: delete that line." * ("No match in the defaults list" in str(error))
+            raise InputError(f"Cannot compose the config: {error}{advice}") from error
         config: Any = OmegaConf.to_container(composed)
         made = config.pop("hydra")["runtime"]["choices"]
         config["choices"] = {group: name for group, name in sorted(made.items()) if group.isidentifier()}
+        refuse_stray_keys(config)
         return config
 
     def _finish(self, config: Config) -> Config:
@@ -112,6 +118,8 @@ class Request:
         values = [override for override in self.overrides if override not in choices]
         for override in values:
             refuse_replaced_key(override.key)
+            if override.action == "set" and override.key not in config:
+                refuse_template_key(override.key)
         for override in values:
             if override.key != "hydra.sweep.dir":
                 apply(config, override)

@@ -19,4 +19,6 @@ class ExportCheck(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         for name in sorted(self.built ^ set(split_state(self.network)[0])):
-            raise InputError(f"{name} was added or removed after the model was built. {_ADVICE}")
+            is_compiled = any(hasattr(layer, "_orig_mod") for layer in self.network.modules())
+            advice = "torch.compile(net) renames weights: call net.compile() instead." if is_compiled else _ADVICE
+            raise InputError(f"{name} was added or removed after the model was built. {advice}")

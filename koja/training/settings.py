@@ -13,7 +13,7 @@ from koja.training.overrides import SPLIT_KEYS
 
 _ACCELERATORS = ("cpu", "gpu", "cuda", "mps", "auto")
 _STRATEGIES = ("auto", "ddp", "fsdp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
-_ROOT_KEYS = (
+ROOT_KEYS = (
     "recipe", "run_dir", "resume", "seed", "max_ticks", "max_epochs", "bitwise", "threads",
     "checkpoint", "validation", "logger", "callbacks", "trainer", "data", "model", "choices",
 )  # fmt: skip
@@ -25,8 +25,8 @@ _REPLACED = {
     "limit_train_batches": "max_ticks",
     "fast_dev_run": "a small max_ticks",
     "overfit_batches": "a small data set",
-    "max_epochs": "max_epochs",
-    "min_epochs": "max_epochs",
+    "max_epochs": "max_epochs, at the top level",
+    "min_epochs": "only max_epochs, at the top level",
     "accumulate_grad_batches": "data.micro_batch_size, which cuts the global data.batch_size",
     "sync_batchnorm": "a larger data.micro_batch_size",
     "val_check_interval": "validation.every_ticks",
@@ -40,6 +40,8 @@ _REPLACED = {
     "reload_dataloaders_every_n_epochs": "the data module's schedule",
     "barebones": "trainer.enable_progress_bar=false",
 }
+_TEMPLATE_KEYS = {"ckpt_path": "resume=", "task_name": "recipe", "test": "`koja evaluate`", "train": "`koja evaluate`"}
+"""lightning-hydra-template's."""
 
 # These leave the weights as they are. The budget and the data are checked apart, once the data has been read.
 _MAY_CHANGE = (
@@ -58,8 +60,13 @@ def refuse_replaced_key(key: str) -> None:
         raise InputError(f"{key} has no place in a run that counts ticks over all devices. Use {instead}.")
 
 
+def refuse_template_key(key: str) -> None:
+    if key in _TEMPLATE_KEYS:
+        raise InputError(f"There is no key {key}. Use {_TEMPLATE_KEYS[key]} instead.")
+
+
 def check_settings(config: dict[str, Any]) -> None:
-    for key in _ROOT_KEYS:
+    for key in ROOT_KEYS:
         if key not in config:
             raise InputError(f"The config has no {key}.")
     for key in ("checkpoint", "validation", "logger", "callbacks", "trainer"):

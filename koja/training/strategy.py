@@ -1,5 +1,6 @@
 """Lightning strategies under which one batch is one whole step, run as micro-batches."""
 
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,12 +21,14 @@ from koja.training.gradients import Gradients, give_gradients, take_gradients
 from koja.training.micro_batches import MicroBatchRunner
 from koja.training.ranks import Ranks
 
+log = logging.getLogger(__name__)
 _Base = Strategy if TYPE_CHECKING else object
 
 
 class _Stepping(_Base):  # type: ignore[misc, valid-type]
     runner: MicroBatchRunner
     _summed: Gradients | None = None
+    _has_skipped = False
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
@@ -56,6 +59,9 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
                     "training_step must return a loss, a dict with 'loss' and perhaps 'weight', or, but not under "
                     "fsdp, None."
                 )
+            elif not self._has_skipped:
+                self._has_skipped = True
+                log.warning("training_step returned None, so nothing is learnt from that micro-batch.")
         module.log("loss", self.runner.losses.mean, prog_bar=True)
         # Lightning zeroes the gradients next and then calls `backward`, which is when these are handed back.
         self._summed = take_gradients(self.runner.parameters)

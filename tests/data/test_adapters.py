@@ -105,6 +105,8 @@ def test_the_fingerprint_follows_the_records_and_not_their_place(tmp_path):
         (lambda: koja.FromDatasets(Noisy(), path=".", batch_size=4), "would not get it"),
         (lambda: koja.FromDatasets(Noisy, path="nowhere", batch_size=4), "no file or folder"),
         (lambda: koja.FromDataModule(Early, batch_size=4), "would not be called"),
+        (lambda: koja.FromDatasets(partial(lambda root: []), batch_size=4), "'root'. Set data.path"),
+        (lambda: koja.FromDataModule(partial(NoisyModule, data_dir="x"), path=".", batch_size=4), "from data.path"),
         (lambda: koja.FromDatasets([], batch_size=4), "no records"),
         (lambda: koja.FromDatasets([1], drop_last=True, batch_size=4), "too few"),
         (lambda: koja.FromDataModule(NoisyModule(batch_size=1, batch_sampler=[[0]]), batch_size=4), "own batches"),

@@ -24,6 +24,9 @@ class ClipsAfterBackward(Regressor):
 
 
 class OneCycle(Regressor):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.log("lr", self.trainer.optimizers[0].param_groups[0]["lr"])
+
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.net.parameters(), self.lr)
         scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.lr, self.trainer.estimated_stepping_batches)
@@ -98,3 +101,19 @@ class IndexesAWeight(Regressor):
 
     def losses(self, batch):
         return super().losses(batch) + (self.net.table[torch.randint(3, (400_000,))] * torch.randn(400_000)).sum()
+
+
+class ShortCycle(Regressor):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.net.parameters(), self.lr)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 9), "interval": "step"}]
+
+
+class CompilesInSetup(Regressor):
+    def setup(self, stage):
+        self.net = torch.compile(self.net, backend="eager")
+
+
+class ForgetsToReturn(Regressor):
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)

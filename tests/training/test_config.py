@@ -74,6 +74,8 @@ def test_time_limits(text, seconds):
         ("trainer.accelerator=cpus", "Did you mean cpu?"),
         ("trainer.max_steps=5", "Use max_ticks"),
         ("+trainer.accumulate_grad_batches=2", "Use data.micro_batch_size"),
+        ("ckpt_path=x", "Use resume="),
+        ("data=mine", "give --config-dir"),
         ("seed=null", "seed must be a whole number"),
         ("max_ticks=0", "max_ticks must be a whole number, at least 1"),
         ("model.lr=fast", "model.lr must be a number"),
@@ -165,3 +167,39 @@ def test_threads_spin_only_on_a_machine_with_a_free_core(monkeypatch, running, c
     monkeypatch.setattr(processes, "cores_here", lambda: 2)
     processes.limit_spinning()
     assert (os.environ["OMP_WAIT_POLICY"], os.environ.get("GOMP_SPINCOUNT")) == (chosen or "PASSIVE", expected)
+
+
+def compose_experiment(folder, text):
+    (folder / "experiment").mkdir()
+    (folder / "experiment" / "mine.yaml").write_text(f"# @package _global_\n{text}")
+    return Request([parse("experiment=mine")], folder).compose()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max_epoch: 7", "Did you mean max_epochs?"),
+        ("ckpt_path: a.ckpt", "Use resume="),
+        ("checkpoint: {every_tick: 7}", "Did you mean every_ticks?"),
+        ("logger: {wandb: {group: mine}}", "Choose it with logger=wandb"),
+        ("defaults: [override /callbacks: default]", "delete that line"),
+    ],
+)
+def test_a_key_in_a_file_that_would_do_nothing_or_too_much_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        compose_experiment(tmp_path, text)
+
+
+def test_a_file_may_have_keys_of_its_own(tmp_path):
+    config = compose_experiment(tmp_path, "tags: [a]\nseeds: [3, 4]\nseed: ${seeds.1}")
+    assert (config["tags"], config["seed"]) == (["a"], 4)
+
+
+@pytest.mark.parametrize("target", ["broken_package.model.Net", "broken_module.Net"])
+def test_an_import_that_fails_within_a_users_file_is_named_by_its_line(tmp_path, monkeypatch, target):
+    (tmp_path / "broken_package").mkdir()
+    for name in ("broken_package/model.py", "broken_module.py"):
+        (tmp_path / name).write_text("import os\nimport timmm\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(InputError, match=r"No module named 'timmm'\. See .*mod(el|ule)\.py, line 2\.$"):
+        check_stages(compose(f"model._target_={target}"))

@@ -20,6 +20,17 @@ def test_three_ranks_then_one_equal_one_throughout(run, unbroken, habit):
     assert weights(run) == weights(unbroken(model(habit), "bitwise=true"))
 
 
+def test_one_cycle_follows_a_raised_budget(run, unbroken):
+    toy(run, model("OneCycle"), "bitwise=true", "max_ticks=100")
+    toy(run, model("OneCycle"), "bitwise=true")
+    grown, whole = ([row["lr"] for row in metrics(own)] for own in (run, unbroken(model("OneCycle"), "bitwise=true")))
+    assert grown[11:] == whole[11:] != []
+
+
+def test_a_step_that_returns_nothing_is_pointed_out_once(run):
+    assert toy(run, model("ForgetsToReturn")).stderr.count("training_step returned None") == 1
+
+
 def test_extra_state_is_exported_and_loaded(unbroken):
     run = unbroken(model("HasAMaskAndExtraState"), "bitwise=true")
     assert json.loads((run / "model" / "model.json").read_text())["extra_state"] == {"_extra_state": {"steps": 30}}
@@ -45,6 +56,8 @@ def test_workers_change_no_sum_in_load_when_the_rank_has_two_threads(run, unbrok
         ((model("Renormalises"), "bitwise=true"), "table (Embedding) changes 'weight'"),
         ((model("KeepsAnUnsavedBuffer"), "trainer.devices=2"), "changes 'seen'"),
         ((model("GrowsInSetup"),), "late.bias was added"),
+        ((model("CompilesInSetup"),), "net.compile()"),
+        ((model("ShortCycle"),), "ends after 9 steps, and the budget has 30"),
         (("+callbacks.rate._target_=pytorch_lightning.callbacks.LearningRateMonitor",), "Lightning refuses"),
     ],
 )
