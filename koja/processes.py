@@ -1,4 +1,4 @@
-"""Sharing a machine: no child process outlives its run, and idle threads give way."""
+"""Sharing a machine: no child process outlives its run, idle threads give way, and steps reuse their memory."""
 
 import ctypes
 import multiprocessing
@@ -13,6 +13,7 @@ from pathlib import Path
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
 _BRIEF_SPIN = 2000
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def die_with_parent() -> None:
@@ -54,6 +55,14 @@ def limit_spinning() -> None:
         os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
         if _tasks_running() < cores_here():
             os.environ["GOMP_SPINCOUNT"] = str(_BRIEF_SPIN)
+
+
+def keep_freed_memory() -> None:
+    """Or glibc hands a step's tensors back to the system, and the next step faults every page of them in again."""
+    is_chosen = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if not is_chosen and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**29)
 
 
 def _tasks_running() -> int:

@@ -62,3 +62,8 @@ def spread(values: Sequence[float], unit: str = "") -> str:
     figures = statistics.median(values), min(values), max(values)
     median, least, greatest = (f"{own:,.0f}" if own >= 1000 else f"{own:.3g}" for own in figures)
     return f"{median}{unit} ({least} to {greatest})"
+
+
+def middle_half(values: Sequence[float], unit: str = "") -> str:
+    """The median, then the quartiles: of many values, the extremes say only that the machine was disturbed."""
+    return spread(statistics.quantiles(values), unit)

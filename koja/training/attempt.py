@@ -14,6 +14,7 @@ from torch import nn
 from koja import logs
 from koja.errors import InputError
 from koja.hints import short
+from koja.processes import keep_freed_memory
 from koja.reports.pages import refresh_run_report
 from koja.runs import checkpoints
 from koja.runs.checkpoints import Checkpoint
@@ -76,6 +77,7 @@ class Attempt:
         run = Run(self.ranks.from_leader(lambda: self._open_folder(stages, checkpoint, metric).path))
         self.config["run_dir"] = str(run.path)
         on_open(run)
+        keep_freed_memory()
         trackers = Trackers(run, self.config if self.ranks.is_leader else {"logger": {}})
         try:
             words = self._fit_and_export(run, remaining, stage1, checkpoint, trackers)

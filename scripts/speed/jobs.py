@@ -39,9 +39,10 @@ JOBS = {
 
 class Laps(NamedTuple):
     seconds: dict[str, list[float]]
-    """By runner, for each lap. "waiting" is the part of koja's that went on waiting for data."""
+    """By runner, for each lap."""
     warming_seconds: dict[str, float]
     first_step_at: float
+    waiting_shares: list[float]
 
 
 @dataclass

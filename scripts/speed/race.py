@@ -1,6 +1,7 @@
-"""A callback that times a real run in laps, each followed by bare loops over the same steps."""
+"""A callback that times a real run in laps, each beside bare loops over the same steps."""
 
 import json
+import operator
 import os
 import time
 from collections import defaultdict
@@ -21,13 +22,17 @@ _WARM_STEPS = 3
 class Race(Callback):
     """Writes the laps' seconds to `file`, and ends the process. The first lap only warms up.
 
+    Whoever meets a batch's shape first pays for choosing its kernels. So a lap has two halves: the run goes first in
+    one, and its rivals in the other.
+
     Args:
         rivals: "bare", or any of `bare.TWEAKS`.
     """
 
     def __init__(self, file: str, laps: int, steps_per_lap: int, rivals: Sequence[str] = ()) -> None:
-        self.file, self.laps, self.steps_per_lap, self.rivals = Path(file), laps, steps_per_lap, rivals
-        self.seconds: dict[str, list[float]] = defaultdict(list)
+        self.file, self.laps, self.half, self.rivals = Path(file), laps, steps_per_lap // 2, rivals
+        self.halves: dict[str, list[float]] = defaultdict(list)
+        self.waiting_shares: list[float] = []
         self.loops: dict[str, BareLoop] = {}
         self.started: float | None = None
         self.first_step_at: float | None = None
@@ -36,14 +41,15 @@ class Race(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Step, batch_idx: int) -> None:
         self.first_step_at = self.first_step_at or time.time()
         self.waited += batch.waited_seconds
-        if batch.index < _WARM_STEPS or (batch.index - _WARM_STEPS) % self.steps_per_lap:
+        if batch.index < _WARM_STEPS or (batch.index - _WARM_STEPS) % self.half:
             return
         if self.started is not None:
-            self.seconds["koja"].append(_now(module) - self.started)
-            self.seconds["waiting"].append(self.waited)
-            if self.rivals:  # afterwards, or loading their batches would warm the records for the run
-                self._run_rivals(module, _loaded(trainer, range(batch.index - self.steps_per_lap, batch.index)))
-        if len(self.seconds["koja"]) > self.laps:
+            self.halves["koja"].append(_now(module) - self.started)
+        if len(self.halves["koja"]) % 2:
+            self.waiting_shares.append(self.waited / self.halves["koja"][-1])  # of records that no rival has touched
+            for first in (batch.index - self.half, batch.index) if self.rivals else ():
+                self._run_rivals(module, _loaded(trainer, range(first, first + self.half)))
+        if len(self.halves["koja"]) == 2 * (self.laps + 1):
             self._finish(trainer)
         self.started, self.waited = _now(module), 0.0
 
@@ -53,14 +59,15 @@ class Race(Callback):
         self.loops = self.loops or {name: BareLoop(module, None if name == "bare" else name) for name in self.rivals}
         for name, loop in self.loops.items():
             loop.catch_up()
-            self.seconds[name].append(_timed(loop.train, steps, module))
+            self.halves[name].append(_timed(loop.train, steps, module))
         torch.set_deterministic_debug_mode(mode)
 
     def _finish(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:
-            seconds = {name: laps[1 : self.laps + 1] for name, laps in self.seconds.items()}
-            warming = {name: laps[0] for name, laps in self.seconds.items()}
-            self.file.write_text(json.dumps([seconds, warming, self.first_step_at]))
+            laps = {name: [*map(operator.add, own[::2], own[1::2])] for name, own in self.halves.items()}
+            seconds = {name: own[1:] for name, own in laps.items()}
+            warming = {name: own[0] for name, own in laps.items()}
+            self.file.write_text(json.dumps([seconds, warming, self.first_step_at, self.waiting_shares[1:]]))
         trainer.strategy.barrier()
         os._exit(0)  # saving and exporting would take longer than the race
 

@@ -4,31 +4,34 @@ import os
 from pathlib import Path
 from statistics import median
 
-from scripts.running import ratios, spread
+from scripts.running import middle_half, ratios, spread
 from scripts.speed.bare import TWEAKS
 from scripts.speed.jobs import Jobs, Raced
 
-_LAPS = 15
+_LAPS = 40
+_FEW_LAPS = 9
 _ROUNDS = 3
-_USUAL_SPIN = {"GOMP_SPINCOUNT": "300000"}
+_USUAL_PROCESS = {"GOMP_SPINCOUNT": "300000", "MALLOC_PERTURB_": "0"}
+"""The defaults of OpenMP and glibc. When they are given, koja changes neither."""
 
 
 def beside_a_bare_loop(jobs: Jobs, work: Path) -> None:
-    """A process's threads all wait in one way, so the loop also runs in a second one, whose threads spin as usual."""
-    print("| Job | Step | Against the bare loop | Against one that spins | Waiting for data |\n" + "| --- " * 5 + "|")
+    """koja's settings of threads and memory hold for its whole process, so the loop also runs in one without them."""
+    print("| Job | Step | Against the bare loop | Against it in a usual process | Waiting for data |")
+    print("| --- " * 5 + "|")
     for name, job in jobs.each(work):
-        seconds = Raced(job, laps=_LAPS, rivals=["bare"]).wait().seconds
+        seconds, _, _, waiting = Raced(job, laps=_LAPS, rivals=["bare"]).wait()
         step = 1000 * median(seconds["koja"]) / job.steps_per_lap
-        waiting = [100 * share for share in ratios(seconds["waiting"], seconds["koja"])]
-        spinning = Raced(job, laps=_LAPS, rivals=["bare"], env=os.environ | _USUAL_SPIN).wait().seconds
-        rates = (spread(ratios(own["bare"], seconds["koja"]), "×") for own in (seconds, spinning))
-        print(f"| {name} | {step:.3g} ms | {' | '.join(rates)} | {spread(waiting, '%')} |", flush=True)
+        usual = Raced(job, laps=_LAPS, rivals=["bare"], env=os.environ | _USUAL_PROCESS).wait().seconds
+        rates = (middle_half(ratios(own["bare"], seconds["koja"]), "×") for own in (seconds, usual))
+        shares = middle_half([100 * share for share in waiting], "%")
+        print(f"| {name} | {step:.3g} ms | {' | '.join(rates)} | {shares} |", flush=True)
 
 
 def tweaks(jobs: Jobs, work: Path) -> None:
     print(f"| Job | {' | '.join(TWEAKS)} | First lap, compiled |\n{'| --- ' * (len(TWEAKS) + 2)}|")
     for name, job in jobs.each(work):
-        seconds, warming, _ = Raced(job, laps=_LAPS // 2, rivals=["bare", *TWEAKS]).wait()
+        seconds, warming, *_ = Raced(job, laps=_FEW_LAPS, rivals=["bare", *TWEAKS]).wait()
         rates = (spread(ratios(seconds["bare"], seconds[tweak]), "×") for tweak in TWEAKS)
         print(f"| {name} | {' | '.join(rates)} | {warming['compiled']:.0f} s |", flush=True)
 
@@ -40,9 +43,9 @@ def two_ranks(jobs: Jobs, work: Path) -> None:
         halves = "threads=1", f"data.micro_batch_size={job.half_batch}"
         alone, ranks, side_by_side = [], [], []
         for _ in range(_ROUNDS):
-            alone.append(_lap(Raced(job, *halves, laps=_LAPS // 2)))
-            ranks.append(_lap(Raced(job, *halves, "trainer.devices=2", laps=_LAPS // 2)))
-            side_by_side.append(max(map(_lap, [Raced(job, *halves, laps=_LAPS // 2) for _ in range(2)])) / 2)
+            alone.append(_lap(Raced(job, *halves, laps=_FEW_LAPS)))
+            ranks.append(_lap(Raced(job, *halves, "trainer.devices=2", laps=_FEW_LAPS)))
+            side_by_side.append(max(map(_lap, [Raced(job, *halves, laps=_FEW_LAPS) for _ in range(2)])) / 2)
         print(
             f"| {name} | {spread(ratios(alone, ranks), '×')} | {spread(ratios(alone, side_by_side), '×')} |", flush=True
         )

@@ -58,5 +58,5 @@ def ten_million_rows(work: Path) -> None:
 def _measure(job: Job, data: Path, cache: Path, *settings: str) -> _Measured:
     budget = ["max_ticks=3000000"] * (job.recipe != "images")  # a small set's epochs would end the race early
     run = Raced(job, f"data.path={data}", *budget, *settings, laps=_LAPS, env=os.environ | {"KOJA_CACHE": str(cache)})
-    seconds, _, first_step_at = run.wait(watch=True)
+    seconds, _, first_step_at, _ = run.wait(watch=True)
     return _Measured(run, first_step_at - run.started_at, median(seconds["koja"]))
