@@ -169,6 +169,22 @@ def test_threads_spin_only_on_a_machine_with_a_free_core(monkeypatch, running, c
     assert (os.environ["OMP_WAIT_POLICY"], os.environ.get("GOMP_SPINCOUNT")) == (chosen or "PASSIVE", expected)
 
 
+FREES_100_MB = """
+import psutil, koja.processes
+koja.processes.keep_freed_memory()
+process = psutil.Process()
+before = process.memory_info().rss
+blocks = [b"1" * 10**7 for _ in range(10)]
+del blocks
+print(round((process.memory_info().rss - before) / 10**8))
+"""
+
+
+@pytest.mark.parametrize(("chosen", "kept"), [({}, 1), ({"MALLOC_ARENA_MAX": "2"}, 0)])
+def test_freed_memory_is_kept_unless_the_user_has_tuned_malloc(chosen, kept):
+    assert int(subprocess.check_output([sys.executable, "-c", FREES_100_MB], env=chosen)) == kept
+
+
 def compose_experiment(folder, text):
     (folder / "experiment").mkdir()
     (folder / "experiment" / "mine.yaml").write_text(f"# @package _global_\n{text}")
