@@ -63,14 +63,21 @@ class Jobs:
 
 
 class Raced:
-    """A job's process, started at once. It watches that process's memory while it waits."""
+    """A job's process, started at once. One that `takes_turns` gets ready, and then waits for `take_turns`."""
 
     def __init__(
-        self, job: Job, *overrides: object, laps: int, rivals: Sequence[str] = (), env: Mapping[str, str] | None = None
+        self,
+        job: Job,
+        *overrides: object,
+        laps: int,
+        rivals: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        takes_turns: bool = False,
     ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="koja-bench-")
-        self._file, self._log = Path(self._folder.name, "laps.json"), Path(self._folder.name, "log")
+        self._file, self._log, self._baton = (Path(self._folder.name, own) for own in ("laps.json", "log", "baton"))
         race = f"file: '{self._file}', laps: {laps}, steps_per_lap: {job.steps_per_lap}, rivals: {list(rivals)}"
+        race += f", baton: '{self._baton}'" * takes_turns
         arguments = [
             *job.overrides,
             *map(str, overrides),
@@ -82,11 +89,21 @@ class Raced:
         """Resident. Its own leaves out mapped files, which the system may drop whenever it likes."""
         with self._log.open("w") as log:
             self._process = subprocess.Popen([sys.executable, "-m", "koja", "train", *arguments], stderr=log, env=env)
+        if takes_turns:
+            self.await_rest()
+
+    def begin_turn(self) -> None:
+        self._baton.unlink(missing_ok=True)
+
+    def await_rest(self) -> bool:
+        """False once it has ended."""
+        while self._process.poll() is None and not self._baton.exists():
+            time.sleep(0.02)
+        return self._process.poll() is None
 
     def wait(self, *, watch: bool = False) -> Laps:
-        process = psutil.Process(self._process.pid)
         while watch and self._process.poll() is None and not self._file.exists():
-            memory = process.memory_info()
+            memory = psutil.Process(self._process.pid).memory_info()
             self.own_bytes = memory.rss - memory.shared or self.own_bytes
             self.peak_bytes, self.peak_own_bytes = (
                 max(self.peak_bytes, memory.rss),
@@ -98,3 +115,15 @@ class Raced:
             if not self._file.exists():
                 raise RuntimeError(f"The run ended before its laps did:\n{self._log.read_text()}")
             return Laps(*json.loads(self._file.read_text()))
+
+
+def take_turns(*teams: Sequence[Raced]) -> None:
+    """Let the teams run their laps by turns, since a machine's speed drifts too much to time one after another."""
+    running = list(teams)
+    while running:
+        team = running.pop(0)
+        for raced in team:
+            raced.begin_turn()
+        still_running = [raced.await_rest() for raced in team]
+        if any(still_running):
+            running.append(team)

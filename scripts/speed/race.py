@@ -27,10 +27,14 @@ class Race(Callback):
 
     Args:
         rivals: "bare", or any of `bare.TWEAKS`.
+        baton: A file to make once a lap. The run then rests until someone removes it.
     """
 
-    def __init__(self, file: str, laps: int, steps_per_lap: int, rivals: Sequence[str] = ()) -> None:
+    def __init__(
+        self, file: str, laps: int, steps_per_lap: int, rivals: Sequence[str] = (), baton: str | None = None
+    ) -> None:
         self.file, self.laps, self.half, self.rivals = Path(file), laps, steps_per_lap // 2, rivals
+        self.baton = Path(baton) if baton else None
         self.halves: dict[str, list[float]] = defaultdict(list)
         self.waiting_shares: list[float] = []
         self.loops: dict[str, BareLoop] = {}
@@ -47,11 +51,19 @@ class Race(Callback):
             self.halves["koja"].append(_now(module) - self.started)
         if len(self.halves["koja"]) % 2:
             self.waiting_shares.append(self.waited / self.halves["koja"][-1])  # of records that no rival has touched
+            self._rest(trainer)
             for first in (batch.index - self.half, batch.index) if self.rivals else ():
                 self._run_rivals(module, _loaded(trainer, range(first, first + self.half)))
         if len(self.halves["koja"]) == 2 * (self.laps + 1):
             self._finish(trainer)
         self.started, self.waited = _now(module), 0.0
+
+    def _rest(self, trainer: Trainer) -> None:
+        if self.baton and trainer.is_global_zero:
+            self.baton.touch()
+            while self.baton.exists():
+                time.sleep(0.02)
+        trainer.strategy.barrier()
 
     def _run_rivals(self, module: LightningModule, steps: list[Step]) -> None:
         mode = torch.get_deterministic_debug_mode()

@@ -6,11 +6,10 @@ from statistics import median
 
 from scripts.running import middle_half, ratios, spread
 from scripts.speed.bare import TWEAKS
-from scripts.speed.jobs import Jobs, Raced
+from scripts.speed.jobs import Jobs, Raced, take_turns
 
 _LAPS = 40
 _FEW_LAPS = 9
-_ROUNDS = 3
 _USUAL_PROCESS = {"GOMP_SPINCOUNT": "300000", "MALLOC_PERTURB_": "0"}
 """The defaults of OpenMP and glibc. When they are given, koja changes neither."""
 
@@ -20,9 +19,13 @@ def beside_a_bare_loop(jobs: Jobs, work: Path) -> None:
     print("| Job | Step | Against the bare loop | Against it in a usual process | Waiting for data |")
     print("| --- " * 5 + "|")
     for name, job in jobs.each(work):
-        seconds, _, _, waiting = Raced(job, laps=_LAPS, rivals=["bare"]).wait()
+        here, elsewhere = (
+            Raced(job, laps=_LAPS, rivals=["bare"], env=os.environ | own, takes_turns=True)
+            for own in ({}, _USUAL_PROCESS)
+        )
+        take_turns([here], [elsewhere])
+        (seconds, _, _, waiting), usual = here.wait(), elsewhere.wait().seconds
         step = 1000 * median(seconds["koja"]) / job.steps_per_lap
-        usual = Raced(job, laps=_LAPS, rivals=["bare"], env=os.environ | _USUAL_PROCESS).wait().seconds
         rates = (middle_half(ratios(own["bare"], seconds["koja"]), "×") for own in (seconds, usual))
         shares = middle_half([100 * share for share in waiting], "%")
         print(f"| {name} | {step:.3g} ms | {' | '.join(rates)} | {shares} |", flush=True)
@@ -41,15 +44,9 @@ def two_ranks(jobs: Jobs, work: Path) -> None:
     print("| Job | Two ranks | Two unrelated runs at once |\n| --- | --- | --- |")
     for name, job in jobs.each(work):
         halves = "threads=1", f"data.micro_batch_size={job.half_batch}"
-        alone, ranks, side_by_side = [], [], []
-        for _ in range(_ROUNDS):
-            alone.append(_lap(Raced(job, *halves, laps=_FEW_LAPS)))
-            ranks.append(_lap(Raced(job, *halves, "trainer.devices=2", laps=_FEW_LAPS)))
-            side_by_side.append(max(map(_lap, [Raced(job, *halves, laps=_FEW_LAPS) for _ in range(2)])) / 2)
-        print(
-            f"| {name} | {spread(ratios(alone, ranks), '×')} | {spread(ratios(alone, side_by_side), '×')} |", flush=True
-        )
-
-
-def _lap(raced: Raced) -> float:
-    return median(raced.wait().seconds["koja"])
+        runs = [Raced(job, *halves, f"trainer.devices={own}", laps=_LAPS, takes_turns=True) for own in (1, 2, 1, 1)]
+        take_turns(runs[:1], runs[1:2], runs[2:])
+        alone, ranks, *unrelated = (own.wait().seconds["koja"] for own in runs)
+        side_by_side = [max(both) / 2 for both in zip(*unrelated, strict=True)]
+        rates = (middle_half(ratios(alone, own), "×") for own in (ranks, side_by_side))
+        print(f"| {name} | {' | '.join(rates)} |", flush=True)
