@@ -1,4 +1,4 @@
-"""Sharing a machine: no child process outlives its run, idle threads give way, and steps reuse their memory."""
+"""Sharing a machine: no child process outlives its run, and steps reuse their memory."""
 
 import ctypes
 import multiprocessing
@@ -6,13 +6,9 @@ import os
 import signal
 import sys
 import threading
-import time
-from contextlib import suppress
-from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
-_BRIEF_SPIN = 2000
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -45,31 +41,9 @@ def cores_here() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def limit_spinning() -> None:
-    """Choose how torch's threads wait for work. It must come before torch is imported, and changes no result.
-
-    Left alone they spin for milliseconds, which makes a step several times slower once anything else wants a core.
-    Sleeping at once costs up to a third of a step on an idle machine. A brief spin wins back nearly all of that.
-    """
-    if os.environ.keys().isdisjoint(["OMP_WAIT_POLICY", "GOMP_SPINCOUNT"]):
-        os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
-        if _tasks_running() < cores_here():
-            os.environ["GOMP_SPINCOUNT"] = str(_BRIEF_SPIN)
-
-
 def keep_freed_memory() -> None:
     """Or glibc hands a step's tensors back to the system, and the next step faults every page of them in again."""
     is_chosen = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if not is_chosen and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**29)
-
-
-def _tasks_running() -> int:
-    """On this machine, this one included, at the quietest of a few moments."""
-    counts = []
-    with suppress(OSError, ValueError, IndexError):
-        for _ in range(5):
-            counts.append(int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0]))
-            time.sleep(0.002)
-    return min(counts, default=0)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from koja import logs
 from koja.errors import InputError, KojaError
-from koja.processes import end_children, limit_spinning
+from koja.processes import end_children
 from koja.runs.folder import Run
 from koja.training.config import Request, default_threads
 from koja.training.outcome import Outcome, conclude
@@ -46,7 +46,6 @@ class _Start:
 def train(request: Request, cores: int | None = None) -> int:
     """Returns the exit code. Unless `threads` is set, this node's ranks divide `cores` among them."""
     start = _Start()
-    limit_spinning()
     ranks = Ranks.from_launcher()
     if ranks is None or ranks.size == 1:
         start.plan = make_plan(request)

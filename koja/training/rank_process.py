@@ -9,6 +9,7 @@ from koja.training.outcome import Outcome
 from koja.training.plan import Plan
 from koja.training.ranks import Ranks
 from koja.training.signals import Stopped, StopSignals
+from koja.training.spinning import giving_way
 from koja.training.trainer import choose_device
 
 
@@ -17,7 +18,8 @@ def run_rank(
 ) -> Outcome:
     try:
         ranks.join(on_gpu=choose_device(plan.config["trainer"], ranks).type == "cuda")
-        outcome = Outcome("finished", 0, Attempt(plan, ranks, signals, deadline).train(on_open))
+        with giving_way(plan.config["threads"]):
+            outcome = Outcome("finished", 0, Attempt(plan, ranks, signals, deadline).train(on_open))
     except (Exception, Stopped, SystemExit) as error:
         outcome = Outcome.of(error)
     end_children()

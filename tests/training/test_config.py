@@ -8,7 +8,6 @@ import pytest
 import yaml
 from support import ROOT, TOY, koja, summary, toy
 
-from koja import processes
 from koja.errors import InputError
 from koja.training.config import Request
 from koja.training.overrides import parse
@@ -158,15 +157,6 @@ def test_every_run_says_how_long_it_waited_for_data(run):
     toy(other := run.with_name("other"), "max_ticks=100", fault="sleep0.02:step:*")
     assert summary(other)["data_wait_share"] < 0.5
     assert "waiting for data." in (other / "train.log").read_text()
-
-
-@pytest.mark.parametrize(("running", "chosen", "expected"), [(1, None, "2000"), (999, None, None), (1, "ACTIVE", None)])
-def test_threads_spin_only_on_a_machine_with_a_free_core(monkeypatch, running, chosen, expected):
-    monkeypatch.setattr(os, "environ", {"OMP_WAIT_POLICY": chosen} if chosen else {})
-    monkeypatch.setattr(processes, "_tasks_running", lambda: running)
-    monkeypatch.setattr(processes, "cores_here", lambda: 2)
-    processes.limit_spinning()
-    assert (os.environ["OMP_WAIT_POLICY"], os.environ.get("GOMP_SPINCOUNT")) == (chosen or "PASSIVE", expected)
 
 
 FREES_100_MB = """

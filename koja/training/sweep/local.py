@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from koja.processes import STOP_SIGNALS, limit_spinning
+from koja.processes import STOP_SIGNALS
 from koja.training.sweep.jobs import Job, run_job
 
 
@@ -36,7 +36,6 @@ class Local:
 
     def start(self, job: Job, slot: int) -> LocalJob:
         # A fork need not import Lightning again. It is safe because this process computes nothing, on any device.
-        limit_spinning()
         import_module("koja.training.supervisor")
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         arguments = job, self._cores, self._environment(job, slot)
