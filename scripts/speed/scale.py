@@ -5,11 +5,12 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from scripts.running import spread
+from scripts.running import middle_half, ratios, spread
 from scripts.speed import corpora
-from scripts.speed.jobs import JOBS, Job, Jobs, Raced
+from scripts.speed.jobs import JOBS, Job, Jobs, Raced, take_turns
 
-_LAPS = 9
+_LAPS = 20
+_FEW_LAPS = 3
 _ROUNDS = 3
 _ONE_A_RECIPE = ("stage1", "ud", "speech", "gan32", "sae")
 _MEGABYTE = 10**6
@@ -36,7 +37,12 @@ def ten_times(jobs: Jobs, work: Path) -> None:
         fixed = median(own.starting_seconds for own in cached)
         short, long = [own.starting_seconds - fixed for own in small], large.starting_seconds - fixed
         preparation = f"{median(short):.1f} s to {long:.1f} s, {spread([long / own for own in short], '×')}"
-        step = spread([large.lap_seconds / own.lap_seconds for own in small], "×")
+        both = [
+            _start(job, data, cache, *jobs.settings, laps=_LAPS, takes_turns=True)
+            for data, cache in ((much, work / f"{name}-cache"), (little, caches[0]))
+        ]
+        take_turns(both[:1], both[1:])
+        step = middle_half(ratios(*(own.wait().seconds["koja"] for own in both)), "×")
         steady, peak = (
             " to ".join(f"{getattr(own.run, kind) / _MEGABYTE:,.0f}" for own in (small[-1], large)) + " MB"
             for kind in ("own_bytes", "peak_own_bytes")
@@ -56,7 +62,14 @@ def ten_million_rows(work: Path) -> None:
 
 
 def _measure(job: Job, data: Path, cache: Path, *settings: str) -> _Measured:
-    budget = ["max_ticks=3000000"] * (job.recipe != "images")  # a small set's epochs would end the race early
-    run = Raced(job, f"data.path={data}", *budget, *settings, laps=_LAPS, env=os.environ | {"KOJA_CACHE": str(cache)})
+    run = _start(job, data, cache, *settings)
     seconds, _, first_step_at, _ = run.wait(watch=True)
     return _Measured(run, first_step_at - run.started_at, median(seconds["koja"]))
+
+
+def _start(
+    job: Job, data: Path, cache: Path, *settings: str, laps: int = _FEW_LAPS, takes_turns: bool = False
+) -> Raced:
+    budget = ["max_ticks=3000000"] * (job.recipe != "images")  # a small set's epochs would end the race early
+    env = os.environ | {"KOJA_CACHE": str(cache)}
+    return Raced(job, f"data.path={data}", *budget, *settings, laps=laps, env=env, takes_turns=takes_turns)
