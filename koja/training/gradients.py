@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from koja.errors import InputError
-from koja.training.ordered_sum import OrderedSum
+from koja.training.ordered_sum import OrderedSum, Row, pack, unpack
 from koja.training.ranks import Ranks
 
 Gradients = dict[int, Tensor]
@@ -65,22 +65,20 @@ class GradientSum:
         for bucket in self._buckets(notes):
             # This rank's own gradients are overwritten, since fresh memory costs more to touch than to fill.
             targets = {place: self._target(place, terms) for place in bucket}
-            rows = [[self._take_flat(term, place) for place in bucket] for term in terms]
-            sizes = [target.numel() for target in targets.values()]
-            added = self._add(rows, [note.terms for note in notes], sum(sizes), targets[bucket[0]])
-            for target, piece in zip(targets.values(), added.split(sizes), strict=True):
-                target.copy_(piece.view(target.shape))
+            rows = [[self._take(term, place) for place in bucket] for term in terms]
+            self._add(rows, [note.terms for note in notes], list(targets.values()))
             total |= targets
         return total
 
     def _is_added_up(self) -> bool:
         return self.ranks.size == 1
 
-    def _add(self, rows: list[list[Tensor]], counts: list[int], elements: int, like: Tensor) -> Tensor:
-        if like.is_cpu:
-            return self._add_in_order(rows, counts, elements, like)
-        dist.all_reduce(flat := torch.cat(rows[0]))
-        return flat
+    def _add(self, rows: Sequence[Row], counts: list[int], out: Row) -> None:
+        if out[0].is_cpu:
+            self._add_in_order(rows, counts, out)
+        else:
+            dist.all_reduce(flat := pack(rows[0]))
+            unpack(flat, out)
 
     def _buckets(self, notes: Iterable[Note]) -> list[list[int]]:
         """Parameters of one type that travel together, few enough for the copy to stay small."""
@@ -99,8 +97,8 @@ class GradientSum:
         """With the strides that autograd would give, so that a norm over it is the same too."""
         return _dense(terms[0][place]) if terms and place in terms[0] else torch.empty_like(self.parameters[place])
 
-    def _take_flat(self, term: Gradients, place: int) -> Tensor:
-        return (_dense(term.pop(place)) if place in term else torch.zeros_like(self.parameters[place])).reshape(-1)
+    def _take(self, term: Gradients, place: int) -> Tensor:
+        return _dense(term.pop(place)) if place in term else torch.zeros_like(self.parameters[place])
 
 
 class ShardedGradientSum(GradientSum):
@@ -128,8 +126,8 @@ class OrderedGradientSum(GradientSum):
     def note(self) -> Note:
         return Note(len(self._terms), [*{place for term in self._terms for place in term}])
 
-    def _add(self, rows: list[list[Tensor]], counts: list[int], elements: int, like: Tensor) -> Tensor:
-        return self._add_in_order(rows, counts, elements, like)
+    def _add(self, rows: Sequence[Row], counts: list[int], out: Row) -> None:
+        self._add_in_order(rows, counts, out)
 
 
 def _dense(gradient: Tensor) -> Tensor:

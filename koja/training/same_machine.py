@@ -7,6 +7,7 @@ processes, as between containers, they go on through gloo.
 
 import mmap
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -17,6 +18,9 @@ from torch import Tensor
 
 from koja.errors import LostRankError
 from koja.exchange import gather
+
+_AWAKE_SECONDS = 0.002
+"""Waking a process takes longer than most waits for another rank do."""
 
 
 class Pipes:
@@ -41,6 +45,11 @@ class Pipes:
         return messages
 
     def _ready(self, reader: Connection) -> Connection:
+        awake_until = time.monotonic() + _AWAKE_SECONDS
+        while time.monotonic() < awake_until:
+            if reader.poll():
+                return reader
+            os.sched_yield()  # to a rank that has no core of its own
         if not reader.poll(self.patience_seconds):
             raise TimeoutError
         return reader
