@@ -65,7 +65,7 @@ def text(folder: Path, words: int) -> Path:
 
 
 SMALL: dict[str, tuple[Callable[[Path, int], Path], int, str]] = {
-    "names": (names, 400_000, "rows"),
+    "names": (names, 2_000_000, "rows"),
     "ud": (treebank, 1000, "sentences"),
     "speech": (speech, 3000, "clips"),
     "images": (images, 5000, "pictures"),
