@@ -40,6 +40,16 @@ def give_gradients(parameters: Sequence[Parameter], gradients: Gradients) -> Non
         parameters[place].grad = gradient if present is None else present.add_(gradient)
 
 
+def separate_gradients(parameters: Sequence[Parameter]) -> None:
+    """Autograd may give two parameters one piece of memory, as in `a[None] + b[None]`. Adding to one changes both."""
+    storages = set()
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and not gradient.is_sparse:
+            if (storage := gradient.untyped_storage().data_ptr()) in storages:
+                parameter.grad = gradient.clone()
+            storages.add(storage)
+
+
 class GradientSum:
     """Autograd adds up each rank's micro-batches, and then the ranks' sums are added."""
 

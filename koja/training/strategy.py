@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from koja.data.step import Step
 from koja.errors import InputError
 from koja.runs import checkpoints
-from koja.training.gradients import Gradients, give_gradients, take_gradients
+from koja.training.gradients import Gradients, give_gradients, separate_gradients, take_gradients
 from koja.training.micro_batches import MicroBatchRunner
 from koja.training.ranks import Ranks
 
@@ -77,6 +77,8 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
         elif (weighted := self.runner.weigh(closure_loss, weight)) is not None:
             weighted = self.precision_plugin.pre_backward(weighted, self.lightning_module)
             self.precision_plugin.backward(weighted, self.lightning_module, optimizer, *args, **kwargs)
+            if not self.runner.is_sharded:  # FSDP has copied them
+                separate_gradients(self.runner.parameters)
         return closure_loss.detach()
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:

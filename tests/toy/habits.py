@@ -103,6 +103,25 @@ class IndexesAWeight(Regressor):
         return super().losses(batch) + (self.net.table[torch.randint(3, (400_000,))] * torch.randn(400_000)).sum()
 
 
+class AddsTwoWeights(Regressor):
+    """Autograd gives both the same memory as their gradient."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.net.first, self.net.second = (nn.Parameter(torch.zeros(4)) for _ in range(2))
+
+    def losses(self, batch):
+        return super().losses(batch | {"x": batch["x"] * (1 + self.added())})
+
+    def added(self):
+        return self.net.first[None] + self.net.second[None]
+
+
+class AddsTwoCopies(AddsTwoWeights):
+    def added(self):
+        return (self.net.first * 1.0)[None] + (self.net.second * 1.0)[None]
+
+
 class ShortCycle(Regressor):
     def configure_optimizers(self):
         optimizer = torch.optim.SGD(self.net.parameters(), self.lr)

@@ -69,3 +69,8 @@ def test_two_threads_do_not_race_to_add_a_gradient(run, unbroken):
     overrides = model("IndexesAWeight"), "threads=2", "max_ticks=30"
     toy(run, *overrides)
     assert_same_run(run, unbroken(*overrides))
+
+
+def test_weights_whose_gradients_share_memory_learn_as_any_others(unbroken):
+    shared, apart = (unbroken(model(habit), "max_ticks=30") for habit in ("AddsTwoWeights", "AddsTwoCopies"))
+    assert weights(shared) == weights(apart)
