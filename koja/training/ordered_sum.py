@@ -26,6 +26,8 @@ class OrderedSum:
     def __call__(self, rows: Sequence[Row], counts: Sequence[int], out: Row) -> None:
         """Of this rank's `rows` and the others', of which there are `counts`. `out` may be one of the rows."""
         like, elements = out[0], sum(piece.numel() for piece in out)
+        if not elements:
+            return
         if like.is_cpu and self._may_share:
             table, total = self._shared("rows", sum(counts) * elements, like), self._shared("total", elements, like)
             if table is not None and total is not None:

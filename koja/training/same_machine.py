@@ -72,11 +72,14 @@ def lay_pipes(rank: int, ranks: int, patience_seconds: float) -> Pipes | None:
 
 def share_memory(rank: int, size: int) -> Tensor | None:
     """Bytes that all ranks see. All ranks must call it, and all get None if any cannot see them."""
-    made, memory = [os.memfd_create("koja")] if rank == 0 else [], None
-    with suppress(OSError):  # a limit on the size of files holds for these too
-        for descriptor in made:
-            os.ftruncate(descriptor, size)
-    if (opened := _open(gather(map(_offer, made))[0], os.O_RDWR)) is not None:
+    made, memory = [], None
+    if rank == 0:
+        # Some builds of Python lack the function, and a limit on the size of files holds for these too.
+        with suppress(AttributeError, OSError):
+            made.append(os.memfd_create("koja"))
+            os.ftruncate(made[0], size)
+    offers = gather(map(_offer, made))
+    if offers and (opened := _open(offers[0], os.O_RDWR)) is not None:
         made.append(opened)
         with suppress(OSError, ValueError):
             memory = mmap.mmap(opened, size)
