@@ -17,9 +17,11 @@ from koja.runs.folder import Run
 from koja.testing import Process
 from scripts.resume.systems import KOJA, finish, start
 from scripts.resume.task import BATCH, read_log
+from scripts.running import ratios, spread
 
 _LATE_STEP = 1_000_000
 _ROUNDS = 15
+_FEW_ROUNDS = 5
 _LARGE_MODEL = (
     "model.width=1024",
     "model.layers=8",
@@ -80,21 +82,24 @@ def cost_of_bitwise(work: Path) -> None:
     print("| Ranks | Micro-batches | Step, plain | Step, bitwise | Peak memory of a rank, plain | Bitwise |")
     print("| --- | --- | --- | --- | --- | --- |")
     for ranks, slots in ((1, 2), (1, 8), (2, 2), (2, 8)):
-        (plain, plain_memory), (bitwise, bitwise_memory) = (_measure(work, ranks, slots, on) for on in (False, True))
+        steps, peaks = zip(*(_measure(work, ranks, slots, on) for on in (False, True) * _FEW_ROUNDS), strict=True)
+        plain, bitwise = steps[::2], steps[1::2]
         print(
-            f"| {ranks} | {slots} | {plain * 1000:.0f} ms | {bitwise / plain:.2f}× "
-            f"| {plain_memory:.0f} MB | {bitwise_memory - plain_memory:+.0f} MB |",
+            f"| {ranks} | {slots} | {median(plain) * 1000:.0f} ms | {spread(ratios(bitwise, plain), '×')} "
+            f"| {median(peaks[::2]):.0f} MB | {median(peaks[1::2]) - median(peaks[::2]):+.0f} MB |",
             flush=True,
         )
 
 
 def _measure(work: Path, ranks: int, slots: int, bitwise: bool) -> tuple[float, float]:
-    folder, log = work / f"{ranks}-{slots}-{bitwise}", work / f"{ranks}-{slots}-{bitwise}.log"
+    folder, log = work / "run", work / "run.log"
     overrides = *_LARGE_MODEL, f"data.micro_batch_size={240 // slots}", f"bitwise={bitwise}"
     with start(KOJA, folder, ranks, log, *overrides, main=_report_peak_memory) as process:
         if (result := process.wait()).code:
             raise RuntimeError(result.stderr)
     began = list({entry["step"]: entry["time"] for entry in reversed(read_log(log))}.values())
+    shutil.rmtree(folder)
+    log.unlink()
     return median(later - earlier for later, earlier in itertools.pairwise(began)), json.loads(result.stdout)
 
 
