@@ -13,11 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{recipe}", metavar="PATH", help="data to time on, in place of the embedded sample")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS), help="which trainings to time")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for each of those trainings")
+    parser.add_argument("--laps", type=int, default=Jobs.laps, help="of rates and ranks; at least two")
     resume.add_arguments(parser)
 
 
 def parts(arguments: argparse.Namespace) -> Parts:
-    jobs = Jobs(arguments.jobs, {recipe: getattr(arguments, recipe) for recipe in RECIPES}, arguments.set)
+    paths = {recipe: getattr(arguments, recipe) for recipe in RECIPES}
+    jobs = Jobs(arguments.jobs, paths, arguments.set, arguments.laps)
     return {
         "commands": ("Commands beside the imports that they avoid", starting.commands),
         "pairs": ("Name pairs a second", lambda work: pairs.beside_tokenising(arguments.names)),

@@ -18,7 +18,7 @@ _TIMED = ["scripts.bench", "--jobs", "stage1", "speech", "gan32"]
 def main() -> int:
     parser = argparse.ArgumentParser("python -m scripts.gpu", description=__doc__)
     parser.add_argument(
-        "--rehearse", action="store_true", help="on CPU ranks and without the limit, to test this script"
+        "--rehearse", action="store_true", help="on CPU ranks, with few laps and no limit, to test this script"
     )
     rehearses = parser.parse_args().rehearse
     if not rehearses and not torch.cuda.is_available():
@@ -26,7 +26,9 @@ def main() -> int:
     names = "the CPU" if rehearses else [*map(torch.cuda.get_device_name, range(torch.cuda.device_count()))]
     print(f"torch {torch.__version__} on {names}", flush=True)
     os.environ["KOJA_REHEARSE_GPU"] = str(int(rehearses))
-    gpu = ["--set", "trainer=gpu", *["trainer.accelerator=cpu"] * rehearses]
+    gpu = ["--set", "trainer=gpu"]
+    if rehearses:
+        gpu = ["--laps", "2", *gpu, "trainer.accelerator=cpu"]
     checks = {
         "Tests": _TESTS,
         "bfloat16 with TF32": [*_TIMED, "--only", "rates", *gpu],

@@ -50,6 +50,7 @@ class Jobs:
     names: Sequence[str]
     paths: Mapping[str, str | None]
     settings: Sequence[str] = ()
+    laps: int = 40
 
     def each(self, work: Path) -> Iterator[tuple[str, Job]]:
         for name in self.names:

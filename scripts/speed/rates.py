@@ -8,7 +8,6 @@ from scripts.running import middle_half, ratios, spread
 from scripts.speed.bare import TWEAKS
 from scripts.speed.jobs import Jobs, Raced, take_turns
 
-_LAPS = 40
 _FEW_LAPS = 9
 _USUAL_PROCESS = {"GOMP_SPINCOUNT": "300000", "MALLOC_PERTURB_": "0"}
 """The defaults of OpenMP and glibc. When they are given, koja changes neither."""
@@ -20,7 +19,7 @@ def beside_a_bare_loop(jobs: Jobs, work: Path) -> None:
     print("| --- " * 5 + "|")
     for name, job in jobs.each(work):
         here, elsewhere = (
-            Raced(job, laps=_LAPS, rivals=["bare"], env=os.environ | own, takes_turns=True)
+            Raced(job, laps=jobs.laps, rivals=["bare"], env=os.environ | own, takes_turns=True)
             for own in ({}, _USUAL_PROCESS)
         )
         take_turns([here], [elsewhere])
@@ -44,7 +43,7 @@ def two_ranks(jobs: Jobs, work: Path) -> None:
     print("| Job | Two ranks | Two unrelated runs at once |\n| --- | --- | --- |")
     for name, job in jobs.each(work):
         halves = "threads=1", f"data.micro_batch_size={job.half_batch}"
-        runs = [Raced(job, *halves, f"trainer.devices={own}", laps=_LAPS, takes_turns=True) for own in (1, 2, 1, 1)]
+        runs = [Raced(job, *halves, f"trainer.devices={own}", laps=jobs.laps, takes_turns=True) for own in (1, 2, 1, 1)]
         take_turns(runs[:1], runs[1:2], runs[2:])
         alone, ranks, *unrelated = (own.wait().seconds["koja"] for own in runs)
         side_by_side = [max(both) / 2 for both in zip(*unrelated, strict=True)]
