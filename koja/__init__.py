@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from koja.data.adapters import FromDataModule, FromDatasets
     from koja.data.module import DataReport, ScheduledDataModule
-    from koja.data.optimised import ScheduledAdamW
     from koja.data.schedule import EpochSchedule, Schedule, ShuffledSchedule
     from koja.data.step import Step, gather
-    from koja.data.texts.dataset import TextDataset
     from koja.errors import InputError
+    from koja.models.optim import ScheduledAdamW
+    from koja.readers.texts.dataset import TextDataset
     from koja.runs.model import load
 
 __version__ = "0.1.0"
@@ -40,11 +40,11 @@ _HOMES = {
     "FromDatasets": "koja.data.adapters",
     "InputError": "koja.errors",
     "Schedule": "koja.data.schedule",
-    "ScheduledAdamW": "koja.data.optimised",
+    "ScheduledAdamW": "koja.models.optim",
     "ScheduledDataModule": "koja.data.module",
     "ShuffledSchedule": "koja.data.schedule",
     "Step": "koja.data.step",
-    "TextDataset": "koja.data.texts.dataset",
+    "TextDataset": "koja.readers.texts.dataset",
     "gather": "koja.data.step",
     "load": "koja.runs.model",
 }

@@ -10,7 +10,7 @@ import time
 import torch
 
 _LIMIT_SECONDS = 590
-_TESTS = ["pytest", "tests/devices", "-m", "gpu", "-n", "4", "-q", "-rs"]
+_TESTS = ["pytest", "tests/training/step", "-m", "gpu", "-n", "4", "-q", "-rs"]
 # The others would spend the time on filling caches, which is a CPU's work.
 _TIMED = ["scripts.bench", "--jobs", "stage1", "speech", "gan32"]
 

@@ -8,14 +8,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import koja.devices
+import koja.system.devices
 from koja.cli import main
 
 _READS = ("_local_scalar_dense", "nonzero", "equal", "masked_select")
 
 
 def as_on_a_gpu(arguments):
-    koja.devices._READ_FREELY = ()
+    koja.system.devices._READ_FREELY = ()
     return main(arguments)
 
 

@@ -39,7 +39,7 @@ def read_under_caps(arguments):
 
 
 def _table(name):
-    from koja.data.tables import read_table
+    from koja.readers.tables import read_table
 
     _tame_arrow()
     return lambda: read_table(Path(name), ["text"]).broken
@@ -47,7 +47,7 @@ def _table(name):
 
 def _texts(name, unit="file"):
     from koja.data.rejects import Rejects
-    from koja.data.texts.sources import Files
+    from koja.readers.texts.sources import Files
 
     _tame_arrow()
     rejects = Rejects(name)
@@ -74,7 +74,7 @@ def _tame_arrow():
 
 
 def _sentences(name):
-    from koja.data.line_stream import LineStream
+    from koja.readers.line_stream import LineStream
     from koja.recipes.ud.parse_command import _given_sentences
 
     broken = []
@@ -121,7 +121,7 @@ def _pixels(name):
 
 
 def _override(argument):
-    from koja.training.overrides import parse_sweep
+    from koja.config.overrides import parse_sweep
 
     return lambda: parse_sweep(argument)
 
@@ -133,7 +133,7 @@ def _config(name):
 
 
 def as_on_separate_machines(arguments):
-    from koja.training.ranks import Ranks
+    from koja.distributed.ranks import Ranks
 
     Ranks.share_a_machine = False
     return main(arguments)

@@ -69,7 +69,7 @@ def test_the_source_distribution_has_no_large_file(sdist):
 
 
 def test_the_installed_copy_is_the_one_that_runs(environment, tmp_path):
-    program = "import koja.training.config as config; print(config.__file__, config.CONF, sep='\\n')"
+    program = "import koja.config.compose as config; print(config.__file__, config.CONF, sep='\\n')"
     code, conf = output_of(environment / "bin" / "python", "-c", program, cwd=tmp_path).splitlines()
     assert Path(code).resolve().is_relative_to(environment.resolve())
     assert Path(conf).is_relative_to(environment.resolve())

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from koja import __version__, logs
+from koja import __version__
 from koja.errors import InputError, KojaError, suggest
+from koja.system import logs
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from koja.cli.printing import print_facts
 from koja.cli.train import add_config_dir
+from koja.config.compose import Request
+from koja.config.overrides import parse
 from koja.runs.folder import find_run
-from koja.training.config import Request
-from koja.training.overrides import parse
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -2,7 +2,7 @@ from argparse import Namespace
 
 from koja.cli.printing import print_facts
 from koja.cli.train import add_config_arguments, request_of
-from koja.training.plan import make_plan
+from koja.config.plan import make_plan
 
 add_arguments = add_config_arguments
 

@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from string import Template
 
+from koja.config.compose import Request
 from koja.errors import InputError
-from koja.files import atomic_folder, writing
-from koja.hints import command, expand
-from koja.training.config import Request
+from koja.system.display import command, expand
+from koja.system.files import atomic_folder, writing
 
 _STARTER = Path(__file__).with_name("starter")
 _RESERVED = ("conf", "true", "false", "null", "yes", "no", "on", "off", "inf", "nan")

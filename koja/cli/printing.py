@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from koja.hints import printed
+from koja.system.display import printed
 
 
 def print_facts(facts: Mapping[str, Any], indent: str = "") -> None:

@@ -1,8 +1,8 @@
 from argparse import ArgumentParser, Namespace
 
-from koja.hints import expand, short
 from koja.reports.pages import write_run_report, write_sweep_report
 from koja.runs.folder import Run, find_run, runs_under
+from koja.system.display import expand, short
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -6,9 +6,9 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from koja.hints import expand, printable
 from koja.runs.folder import OUTPUTS
 from koja.runs.listing import Listed, listed_runs, over_seeds, ranking, shown_keys
+from koja.system.display import expand, printable
 
 log = logging.getLogger(__name__)
 

@@ -1,12 +1,12 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from koja.hints import expand
+from koja.config.compose import CONF, Request
+from koja.config.overrides import key_of, parse
+from koja.config.plan import make_plan
+from koja.launch.train import train
 from koja.runs.folder import SWEEP_FILE, to_yaml
-from koja.training.config import CONF, Request
-from koja.training.launch import train
-from koja.training.overrides import key_of, parse
-from koja.training.plan import make_plan
+from koja.system.display import expand
 
 
 def add_config_dir(parser: ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def request_of(arguments: Namespace) -> Request:
     """Of a sweep, its first job."""
     if not _is_sweep(arguments):
         return Request([*map(parse, arguments.overrides)], arguments.config_dir)
-    from koja.training.sweep import first_request
+    from koja.sweeps import first_request
 
     return first_request(arguments.overrides, arguments.config_dir)
 
@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> int:
         print(to_yaml(make_plan(request_of(arguments)).config), end="")
         return 0
     if _is_sweep(arguments):
-        from koja.training.sweep import sweep
+        from koja.sweeps import sweep
 
         return sweep(arguments.overrides, arguments.config_dir)
     return train(request_of(arguments))

@@ -1,1 +1,1 @@
-"""Schedules, the data module that follows them, and readers that recipes share."""
+"""Schedules, the data module that follows them, and caches."""

@@ -13,8 +13,8 @@ from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.probes import check_repeats, describe, fingerprint_of
 from koja.data.schedule import EpochSchedule, Indices, Schedule, ShuffledSchedule, cut
 from koja.errors import InputError
-from koja.hints import expand
-from koja.keyed import reseed
+from koja.seeding import reseed
+from koja.system.display import expand
 
 _FIRST_RECORDS = 3
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from koja.data.schedule import Indices, Schedule
 from koja.errors import InputError, check_counts, check_number
-from koja.keyed import numpy_generator
+from koja.seeding import numpy_generator
 
 MIN_POOL_BATCHES = 3
 _EPOCHS_REMEMBERED = 4

@@ -14,8 +14,8 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from koja.errors import InputError
-from koja.files import atomic_folder, writing
-from koja.hints import expand
+from koja.system.display import expand
+from koja.system.files import atomic_folder, writing
 
 log = logging.getLogger(__name__)
 _MANIFEST = ".complete.json"

@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from koja.data.schedule import Indices, Schedule, deal
 from koja.data.step import MicroBatch, Step
-from koja.keyed import reseed
-from koja.processes import STOP_SIGNALS, die_with_parent
+from koja.seeding import reseed
+from koja.system.processes import STOP_SIGNALS, die_with_parent
 
 if TYPE_CHECKING:
     from koja.data.module import ScheduledDataModule

@@ -13,7 +13,7 @@ from koja.data.loader import one_thread
 from koja.data.rejects import shown
 from koja.data.schedule import Indices
 from koja.errors import InputError
-from koja.keyed import reseed
+from koja.seeding import reseed
 
 _FINGERPRINTED_RECORDS = 64
 _REPEATED_RECORDS = 16

@@ -21,8 +21,8 @@ from rich.progress import Progress
 from koja.data.cache import cache_root, digest
 from koja.data.loader import one_thread
 from koja.data.rows import Row
-from koja.files import write_text, writing
-from koja.processes import cores_here
+from koja.system.files import write_text, writing
+from koja.system.processes import cores_here
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from koja.devices import send
-from koja.layers import length_mask
+from koja.system.devices import send
 
 Row = dict[str, np.ndarray]
 
@@ -57,3 +56,8 @@ class Padded:
     def _changed(self, change: Callable[[Tensor], Tensor]) -> "Padded":
         values, lengths = ({name: change(own) for name, own in part.items()} for part in (self.values, self.lengths))
         return Padded(values, lengths, self.totals)
+
+
+def length_mask(lengths: Tensor, steps: int) -> Tensor:
+    """[sequences, steps], true within each sequence."""
+    return torch.arange(steps, device=lengths.device) < lengths[:, None]

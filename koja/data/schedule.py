@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from koja.errors import InputError, check_counts
-from koja.keyed import numpy_generator
+from koja.seeding import numpy_generator
 
 Indices = NDArray[np.int64]
 """One entry per record along the first axis: an index, or a row of them, such as a pair."""

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from koja.distributed.collectives import gather
 from koja.errors import InputError
-from koja.exchange import gather
 
 __all__ = ["MicroBatch", "Step", "gather"]
 

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from koja.errors import InputError, check_number
-from koja.files import atomic_folder, write_text, writing
-from koja.hints import expand
 from koja.hooks.hook import Detector
 from koja.hooks.registry import Hooks
+from koja.system.display import expand
+from koja.system.files import atomic_folder, write_text, writing
 
 Captures = dict[str, dict[str, Tensor]]
 """By layer, and then by key."""

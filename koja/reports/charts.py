@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple, Self
 
-from koja.hints import printed
+from koja.system.display import printed
 
 LEFT, RIGHT, TOP, BOTTOM = 46, 348, 8, 176
 _MAX_POINTS = 300

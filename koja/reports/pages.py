@@ -11,12 +11,12 @@ from urllib.parse import quote
 import jinja2
 
 from koja.errors import InputError, KojaError
-from koja.files import write_text
-from koja.hints import printed, printed_seconds
 from koja.reports import charts, trees
 from koja.reports.charts import Chart, Series, curves
 from koja.runs.folder import Run, read_versioned_json, to_yaml
 from koja.runs.listing import Listed, best_command, current_summary, listed_runs, over_seeds, shown_keys
+from koja.system.display import printed, printed_seconds
+from koja.system.files import write_text
 
 REPORT = "report.html"
 _COLOURS, _MAX_CURVES, _MAX_CHARTS = 6, 60, 6

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from koja.errors import InputError
-from koja.files import atomic_file, writing
 from koja.runs.folder import Run, check_format, check_resolved
+from koja.system.files import atomic_file, writing
 
 log = logging.getLogger(__name__)
 _NAME = re.compile(r"tick-(\d+)\.ckpt")

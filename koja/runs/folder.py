@@ -14,8 +14,8 @@ from typing import Any
 import yaml
 
 from koja.errors import InputError
-from koja.files import atomic_file, open_own, write_text, writing
-from koja.hints import expand
+from koja.system.display import expand
+from koja.system.files import atomic_file, open_own, write_text, writing
 
 log = logging.getLogger(__name__)
 FORMAT = 1

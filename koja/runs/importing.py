@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from koja.errors import InputError
-from koja.hints import short
+from koja.system.display import short
 
 
 def locate(name: Any, key: str) -> Callable[..., Any]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from koja.errors import InputError
-from koja.hints import command, printed, printed_seconds, short
 from koja.runs.folder import SHARED_STAGE1, SWEEP_FILE, Run, flatten, read_versioned_json, runs_under
+from koja.system.display import command, printed, printed_seconds, short
 
 log = logging.getLogger(__name__)
 PRUNED = "Pruned"

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from koja.errors import InputError, WriteError
-from koja.files import atomic_folder
-from koja.hints import expand
 from koja.runs.folder import BLUEPRINT, FORMAT, WEIGHTS, Run, check_resolved, find_run, read_versioned_json
 from koja.runs.targets import build, check_trust
+from koja.system.display import expand
+from koja.system.files import atomic_folder
 
 log = logging.getLogger(__name__)
 

@@ -117,7 +117,7 @@ def _is_trusted(name: str, key: str, trusted: Collection[str]) -> bool:
         with _current_folder_importable(), suppress(ImportError):
             importlib.import_module(name.split(".")[0])
     target = locate(name, key)
-    # A dotted name can walk out of its package through an import, as in `koja.files.os.system`.
+    # A dotted name can walk out of its package through an import, as in `koja.system.files.os.system`.
     home = getattr(target, "__module__", None) or ""
     if _within(home, trusted):
         return True

@@ -12,13 +12,13 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
+from koja.config.compose import Request
 from koja.runs import checkpoints
 from koja.runs.folder import WEIGHTS, Run
 from koja.runs.model import load_with_blueprint, split_state
 from koja.runs.targets import foreign_packages
 from koja.testing.process import Process
-from koja.training.config import Request
-from koja.training.pretrained import frozen_weights
+from koja.training.callbacks.pretrained import frozen_weights
 
 _SAVES_PER_RUN = 12
 

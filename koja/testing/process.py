@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 
 from koja import cli
 
-_PRELOADED = ["koja.cli.train", "koja.training.supervisor", "transformers.modeling_layers"]
+_PRELOADED = ["koja.cli.train", "koja.launch.supervisor", "transformers.modeling_layers"]
 
 
 class Result(NamedTuple):

@@ -1,1 +1,1 @@
-"""From a command line to a finished run: config, ranks, fit, checkpoints and signals."""
+"""Trains a planned run in one rank: its segments, one after another."""

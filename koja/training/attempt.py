@@ -11,31 +11,31 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import LightningModule
 from torch import nn
 
-from koja import logs
+from koja.config.plan import Plan, choose_checkpoint, default_folder, say_finished
+from koja.distributed.ranks import Ranks
 from koja.errors import InputError
-from koja.hints import short
-from koja.processes import keep_freed_memory
 from koja.reports.pages import refresh_run_report
 from koja.runs import checkpoints
 from koja.runs.checkpoints import Checkpoint
 from koja.runs.folder import Run
 from koja.runs.model import Blueprint, check_blueprint, export, load_with_blueprint
 from koja.runs.targets import foreign_packages
+from koja.system import logs
+from koja.system.display import short
+from koja.system.processes import keep_freed_memory
+from koja.system.signals import StopSignals
 from koja.trackers import Trackers, check_installed
-from koja.training.clock import TickClock
-from koja.training.export_check import ExportCheck
+from koja.training.callbacks.checkpoint import Saver, main_metric
+from koja.training.callbacks.export_check import ExportCheck
+from koja.training.callbacks.intervals import TickClock
+from koja.training.callbacks.lr_schedulers import Schedulers
+from koja.training.callbacks.metrics_writer import Journal
+from koja.training.callbacks.pretrained import LeaveOutPretrained
+from koja.training.callbacks.report import Reporter
 from koja.training.identity import check_continuation, check_ranks_agree, identify
-from koja.training.journal import Journal
-from koja.training.micro_batches import MicroBatchRunner
 from koja.training.outcome import Outcome
-from koja.training.plan import Plan, choose_checkpoint, default_folder, say_finished
-from koja.training.pretrained import LeaveOutPretrained
-from koja.training.ranks import Ranks
-from koja.training.reporting import Reporter
-from koja.training.saver import Saver, main_metric
-from koja.training.schedulers import Schedulers
-from koja.training.signals import StopSignals
 from koja.training.stages import Stage, check_stages, open_stages
+from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer, quieten_lightning
 
 log = logging.getLogger(__name__)

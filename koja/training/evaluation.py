@@ -8,17 +8,17 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
+from koja.config.overrides import SPLIT_KEYS, Override, apply
+from koja.config.schema import check_settings
+from koja.distributed.ranks import Ranks
 from koja.errors import InputError
-from koja.hints import expand
 from koja.runs.folder import find_run
 from koja.runs.model import load_with_blueprint
 from koja.runs.targets import check_trust
-from koja.training.micro_batches import MicroBatchRunner
-from koja.training.overrides import SPLIT_KEYS, Override, apply
-from koja.training.ranks import Ranks
-from koja.training.recorder import Recorder
-from koja.training.settings import check_settings
+from koja.system.display import expand
 from koja.training.stages import Stage, check_stages, open_stage
+from koja.training.step.metrics import Recorder
+from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer, quieten_lightning
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import koja
+from koja.config.compose import Config
 from koja.data.cache import digest
+from koja.distributed.collectives import gather
 from koja.errors import InputError
-from koja.exchange import gather
-from koja.training.config import Config
 from koja.training.stages import Stage
 
 log = logging.getLogger(__name__)

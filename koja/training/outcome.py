@@ -5,12 +5,12 @@ import traceback
 from contextlib import suppress
 from typing import NamedTuple
 
-from koja import logs
+from koja.config.plan import Plan
 from koja.errors import KojaError, LostRankError
 from koja.reports.pages import refresh_run_report
 from koja.runs.folder import Run
-from koja.training.plan import Plan
-from koja.training.signals import Stopped
+from koja.system import logs
+from koja.system.signals import Stopped
 
 log = logging.getLogger(__name__)
 

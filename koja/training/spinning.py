@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from koja.processes import cores_here
+from koja.system.processes import cores_here
 
 _CPU_TIMES = Path("/proc/stat")
 _LOOK_EVERY_SECONDS = 0.25

@@ -11,16 +11,16 @@ from filelock import FileLock
 from pytorch_lightning import LightningModule
 from torch import nn
 
+from koja.config.compose import Config, Request, first_stage
+from koja.config.overrides import Override
 from koja.data.cache import cache_root
 from koja.data.module import ScheduledDataModule
 from koja.data.schedule import Schedule
 from koja.errors import InputError
-from koja.files import writing
-from koja.keyed import reseed
 from koja.runs.model import Blueprint, build_network
 from koja.runs.targets import build, check_arguments, locate
-from koja.training.config import Config, Request, first_stage
-from koja.training.overrides import Override
+from koja.seeding import reseed
+from koja.system.files import writing
 
 _PROBED_STEPS = 15
 _ADVICE_BY_BASE = {

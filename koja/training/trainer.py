@@ -12,13 +12,13 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
+from koja.config.compose import Config
+from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 from koja.runs.targets import build, check_arguments
-from koja.training.config import Config
-from koja.training.micro_batches import MicroBatchRunner
-from koja.training.ranks import Ranks
 from koja.training.stages import Stage
-from koja.training.strategy import AtomicCheckpointIO, DistributedStepping, SingleStepping, StartedRanks
+from koja.training.step.micro_batches import MicroBatchRunner
+from koja.training.step.strategy import AtomicCheckpointIO, DistributedStepping, SingleStepping, StartedRanks
 
 _HANDLED_HERE = (
     "accelerator",
@@ -142,7 +142,7 @@ def _make_strategy(runner: MicroBatchRunner, device: torch.device) -> tuple[Any,
     strategy: Any
     helpers: list[Callback] = []
     if runner.is_sharded:
-        from koja.training.sharding import JoinShards, ShardedStepping
+        from koja.training.step.fsdp import JoinShards, ShardedStepping
 
         strategy, helpers = ShardedStepping(**several), [JoinShards()]
     elif runner.ranks.size > 1:

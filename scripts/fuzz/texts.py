@@ -6,11 +6,11 @@ from pathlib import Path
 import pyarrow as pa
 from hypothesis import strategies as st
 
-from koja.data.line_stream import LineStream
 from koja.data.rejects import Rejects
-from koja.data.tables import has_columns, read_table
-from koja.data.texts.selection import Selection
-from koja.data.texts.sources import Files
+from koja.readers.line_stream import LineStream
+from koja.readers.tables import has_columns, read_table
+from koja.readers.texts.selection import Selection
+from koja.readers.texts.sources import Files
 from koja.recipes.speech.manifests import TableOptions
 from koja.recipes.speech.sources import find_splits, list_sources
 from koja.recipes.ud.conllu import blocks, read_sentence, write_sentence

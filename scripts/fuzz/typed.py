@@ -6,12 +6,12 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
+from koja.config.overrides import Override, apply, parse, parse_interval, parse_sweep
 from koja.errors import InputError
 from koja.recipes.names.spelling import LANGUAGES, MAX_AGE, UnusableError, clean_age, clean_name, language_of
 from koja.recipes.ud.conllu import blocks, read_sentence, write_sentence
 from koja.recipes.ud.sentences import Sentence
 from koja.recipes.ud.text import restore_spaces, simplify_spaces, token_spans
-from koja.training.overrides import Override, apply, parse, parse_interval, parse_sweep
 from scripts.fuzz.files import Draw, one_of
 
 _HIRAGANA = "".join(map(chr, range(ord("ぁ"), ord("ゖ") + 1)))

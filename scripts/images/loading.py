@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
+from koja.config.compose import Config, Request
+from koja.config.overrides import parse
 from koja.recipes.images.data import Images
 from koja.runs.targets import build
-from koja.training.config import Config, Request
-from koja.training.overrides import parse
 from scripts.running import spread
 
 _IMAGES = {"koja": 64_000, "ImageFolder": 1600}

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from koja.config.compose import Request
+from koja.config.overrides import parse
 from koja.recipes.speech.data import Speech
 from koja.recipes.speech.features import FRAMES_PER_SECOND
-from koja.training.config import Request
-from koja.training.overrides import parse
 from koja.training.stages import open_stages
 from scripts.running import spread
 from scripts.stopwatch import training_seconds

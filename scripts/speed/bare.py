@@ -8,9 +8,9 @@ import torch
 from pytorch_lightning import LightningModule
 from torch import nn
 
-from koja.data.learning_rate import set_learning_rate
 from koja.data.step import Step
-from koja.training.pretrained import frozen_weights
+from koja.models.optim import set_learning_rate
+from koja.training.callbacks.pretrained import frozen_weights
 
 TWEAKS = ("bf16", "compiled", "not fused", "channels last")
 

@@ -5,8 +5,8 @@ import time
 
 import torch
 
-from koja.data.backbones import find_backbone
 from koja.hooks import Hook, Hooks, LayerActivationDetector
+from koja.models.backbones import find_backbone
 
 
 @torch.no_grad()

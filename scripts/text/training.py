@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from koja import TextDataset, cli
-from koja.data.text_files import read_text
+from koja.readers.text_files import read_text
 from scripts.running import summary
 
 _MODEL, _BLOCK, _WIDTH = "distilbert/distilgpt2", 2, 768

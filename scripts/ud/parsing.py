@@ -11,7 +11,7 @@ from udtools import udeval
 from udtools.validator import Validator
 
 from koja import load
-from koja.data.text_files import read_text
+from koja.readers.text_files import read_text
 from koja.recipes.ud.scores import MEASURES
 from scripts.running import koja, spread
 

@@ -12,8 +12,8 @@ from koja.data.buckets import BucketedSchedule
 from koja.data.loader import TrainingSteps
 from koja.data.module import ScheduledDataModule
 from koja.data.schedule import ShuffledSchedule, deal
-from koja.keyed import derive
 from koja.recipes.names.schedule import PairedSchedule
+from koja.seeding import derive
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 seeds, batch_sizes = st.integers(0, 2**63), st.integers(1, 40)

@@ -7,9 +7,9 @@ from support import koja as command
 from support import summary
 
 import koja
-from koja import files
 from koja.errors import InputError
 from koja.runs.targets import check_trust
+from koja.system import files
 
 
 @pytest.fixture
@@ -59,8 +59,8 @@ def test_a_model_loads_alone_from_a_run_or_as_last(names_run, model, tmp_path, m
         "builtins.eval",
         "torch.load",
         "kojax.evil",
-        "koja.files.os.system",
-        "koja.files.write_text",
+        "koja.system.files.os.system",
+        "koja.system.files.write_text",
         "koja.testing.Process",
         "koja.__main__.main",
         "koja.runs.model.Path",

@@ -9,9 +9,9 @@ import pytest
 import submitit
 from support import TOY, assert_same_run, koja, summary
 
+from koja.sweeps import cluster
+from koja.sweeps.jobs import Job, JobRequest
 from koja.testing import Process
-from koja.training.sweep import cluster
-from koja.training.sweep.jobs import Job, JobRequest
 
 
 def test_a_preempted_job_saves_is_requeued_and_ends_as_an_unbroken_one(tmp_path, unbroken):

@@ -7,13 +7,13 @@ import signal
 import pytest
 from support import TOY, TOY_CONF, assert_same_run, koja, snapshot, summary, survivors, weights
 
+from koja.config.compose import Request
+from koja.config.overrides import Override, parse
 from koja.errors import InputError
+from koja.sweeps import first_request
+from koja.sweeps.definition import Definition
+from koja.sweeps.local import share_of
 from koja.testing import Process
-from koja.training.config import Request
-from koja.training.overrides import Override, parse
-from koja.training.sweep import first_request
-from koja.training.sweep.definition import Definition
-from koja.training.sweep.local import share_of
 
 TRUST = {"KOJA_TRUST": "toy_recipe"}
 

@@ -10,7 +10,7 @@ from limits import as_on_separate_machines
 from safetensors.torch import load, load_file
 from support import TOY_CONF, assert_same_run, metrics, summary, toy, weights
 
-from koja.keyed import reseed
+from koja.seeding import reseed
 
 sys.path.append(str(TOY_CONF.parent))
 from toy_recipe import Regressor, ToyData

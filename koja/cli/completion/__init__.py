@@ -12,7 +12,7 @@ from pathlib import Path
 
 from koja.cli.completion.arguments import complete
 from koja.cli.completion.bash_line import split_line
-from koja.hints import printable
+from koja.system.display import printable
 
 _SET_UP = {
     "bash": 'in ~/.bashrc:  eval "$(koja completion bash)"',

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from koja.cli import VERBS
 from koja.cli.completion.offer import A_PATH, A_RUN, Offer
-from koja.hints import expand
+from koja.system.display import expand
 
 _PATH_METAVARS = ("PATH", "DIR", "FILE", "AUDIO")
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from koja.cli.completion.offer import A_PATH, A_RUN, Offer
+from koja.config.compose import Request
+from koja.config.overrides import PATH_KEYS, Override
 from koja.errors import InputError
 from koja.runs.folder import find_run, flatten
-from koja.training.config import Request
-from koja.training.overrides import PATH_KEYS, Override
 
 _GROUPS = ("data", "model", "experiment", "trainer", "logger", "sweep")
 _RUN_KEYS = ("resume", "stage1.run")
@@ -24,7 +24,7 @@ def for_training(typed: list[str], word: str, config_dir: Path | None, *, is_swe
         return offer
     groups, settings = {*_GROUPS}, {}
     if is_sweep or "sweep" in given:
-        from koja.training.sweep.definition import Definition, Settings
+        from koja.sweeps.definition import Definition, Settings
 
         settings = flatten({"sweep": asdict(Settings()), "hydra.sweep.dir": None})
         if given.get("sweep") in request.options("sweep"):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from koja.files import writing
 from koja.recipes.images.pictures import save
+from koja.system.files import writing
 
 FOLDER = "samples"
 ANIMATION = "progress.gif"

@@ -13,14 +13,14 @@ from torch import Tensor
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rejects import shown
 from koja.data.schedule import Indices, cut
-from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_number
-from koja.hints import expand
-from koja.keyed import numpy_generator
+from koja.readers.text_files import check_encoding
 from koja.recipes.images.decoding import HIGHEST_MAX_PIXELS, read_colour
 from koja.recipes.images.sample import sample_folder
 from koja.recipes.images.schedule import RESOLUTIONS, GrowthStage, ProgressiveSchedule, Table, by_resolution
 from koja.recipes.images.store import Decoding, Store, open_store
+from koja.seeding import numpy_generator
+from koja.system.display import expand
 
 log = logging.getLogger(__name__)
 _PIXELS_AT_ONCE = 64 * 32 * 32

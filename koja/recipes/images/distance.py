@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from koja.keyed import torch_generator
+from koja.seeding import torch_generator
 
 Patches = dict[int, Tensor]
 """For each level of the pyramid, [patches, 3, 7, 7]."""

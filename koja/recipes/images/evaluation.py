@@ -12,12 +12,12 @@ from torch.nn import functional
 
 from koja.data.schedule import cut
 from koja.errors import InputError
-from koja.hints import short
-from koja.keyed import numpy_generator, reseed, torch_generator
 from koja.recipes.images.data import Images
 from koja.recipes.images.distance import Patches, distances, patches_of
 from koja.recipes.images.generator import Generator, as_bytes
 from koja.recipes.images.pictures import grid, save, viewing_size
+from koja.seeding import numpy_generator, reseed, torch_generator
+from koja.system.display import short
 
 _PICTURES = 2048
 _COMPARED, _SHOWN, _NEIGHBOURS = 256, 16, 3

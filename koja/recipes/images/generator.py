@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from koja.errors import InputError, check_counts, check_number, suggest
-from koja.keyed import torch_generator
 from koja.recipes.images.layers import (
     Convolution,
     Dense,
@@ -18,6 +17,7 @@ from koja.recipes.images.layers import (
     doubled,
     pixel_norm,
 )
+from koja.seeding import torch_generator
 
 _PIXELS_AT_ONCE = 64 * 32 * 32
 

@@ -12,11 +12,10 @@ from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from koja import views
-from koja.data.optimised import require_float32_weights
 from koja.data.rejects import shown
 from koja.data.step import Step, gather
 from koja.errors import check_number
-from koja.hints import command, short
+from koja.models.optim import require_float32_weights
 from koja.recipes.images import album, evaluation
 from koja.recipes.images.augment import augmentations
 from koja.recipes.images.critic import Critic
@@ -26,6 +25,7 @@ from koja.recipes.images.generator import Generator
 from koja.recipes.images.layers import faded
 from koja.recipes.images.losses import Loss
 from koja.recipes.images.pictures import grid, viewing_size
+from koja.system.display import command, short
 
 log = logging.getLogger(__name__)
 _GRID_PICTURES = 64

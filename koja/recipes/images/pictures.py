@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from koja.files import atomic_file, writing
+from koja.system.files import atomic_file, writing
 
 _GAP = 2
 _GAP_COLOUR = (128, 128, 128)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from koja.data.cache import cached_folder
-from koja.keyed import numpy_generator
+from koja.seeding import numpy_generator
 
 _VERSION = 1
 _SIZE = 64

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import koja
 from koja.errors import InputError, check_number
-from koja.hints import expand
+from koja.system.display import expand
 
 log = logging.getLogger(__name__)
 _MAX_GRID_PIXELS = 2**26

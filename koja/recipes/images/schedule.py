@@ -9,7 +9,7 @@ import numpy as np
 
 from koja.data.schedule import Indices, Schedule
 from koja.errors import InputError, check_number
-from koja.keyed import numpy_generator
+from koja.seeding import numpy_generator
 
 RESOLUTIONS = tuple(2**power for power in range(3, 11))
 Table = int | Mapping[Any, int]

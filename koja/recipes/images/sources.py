@@ -17,9 +17,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from koja.data.cache import digest, file_digest
-from koja.data.folders import walk
-from koja.data.unpacking import check_expansion
 from koja.errors import InputError
+from koja.readers.folders import walk
+from koja.readers.unpacking import check_expansion
 
 MAX_FILE_BYTES = 2**29
 MAX_TAR_HEADER_BYTES = 2**24

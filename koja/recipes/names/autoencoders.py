@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from koja.devices import is_free_to_read
 from koja.errors import check_counts
 from koja.recipes.names.spelling import age_group
 from koja.recipes.names.tokens import END, MASK, PAD, SEPARATOR, UNKNOWN, Vocabulary
+from koja.system.devices import is_free_to_read
 
 
 def choose_tokens(logits: Tensor, previous: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from koja.data.rejects import Rejects
-from koja.data.tables import Table
 from koja.errors import InputError
+from koja.readers.tables import Table
 from koja.recipes.names.spelling import UnusableError, clean_age, clean_name
 from koja.recipes.names.tokens import tokenise
 

@@ -13,15 +13,15 @@ from torch import Tensor
 from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.schedule import Indices, Schedule, ShuffledSchedule, cut
-from koja.devices import send
 from koja.errors import InputError, check_counts, check_number, suggest
-from koja.hints import expand
 from koja.recipes.names.cleaning import OVER_MAX_LEN
 from koja.recipes.names.records import TEST, VALIDATION, NameBatch, NameRecords, groups_of
 from koja.recipes.names.sample import sample_source
 from koja.recipes.names.schedule import PairedSchedule, describe_group
 from koja.recipes.names.sources import DEFAULT_OPTIONS, open_source
 from koja.recipes.names.spelling import LANGUAGES, TITLES
+from koja.system.devices import send
+from koja.system.display import expand
 
 log = logging.getLogger(__name__)
 _VALIDATION_BATCH = 512

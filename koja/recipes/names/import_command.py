@@ -2,13 +2,13 @@ import logging
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from koja.data.tables import is_table
 from koja.errors import InputError, check_number
-from koja.files import writing
-from koja.hints import expand
+from koja.readers.tables import is_table
 from koja.recipes.names.cleaning import clean_rows
 from koja.recipes.names.sources import DEFAULT_OPTIONS, connect, file_source, find_table, write_table
 from koja.recipes.names.spelling import TITLES
+from koja.system.display import expand
+from koja.system.files import writing
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from koja.keyed import numpy_generator
 from koja.recipes.names.autoencoders import Autoencoder
 from koja.recipes.names.records import NameRecords, Usage, correlation, groups_of
 from koja.recipes.names.spelling import OTHER, is_well_formed, split_name
 from koja.recipes.names.translator import NameTranslator
+from koja.seeding import numpy_generator
 
 
 class Trial(NamedTuple):

@@ -1,5 +1,5 @@
 """The names recipe's own name for the base of both stages' modules."""
 
-from koja.data.optimised import ScheduledAdamW
+from koja.models.optim import ScheduledAdamW
 
 CosineAdamW = ScheduledAdamW

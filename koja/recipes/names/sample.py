@@ -17,9 +17,9 @@ from statistics import fmean
 import numpy as np
 
 from koja.data.cache import cached_folder
-from koja.data.tables import Table
-from koja.keyed import numpy_generator
+from koja.readers.tables import Table
 from koja.recipes.names.sources import DEFAULT_OPTIONS, Source, connect, lancedb_source, write_table
+from koja.seeding import numpy_generator
 
 _EDITION = 1
 """Stored runs resume on the sample, so a change to its rows needs a new edition beside this one."""

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from koja.data.schedule import EpochSchedule, Indices
 from koja.errors import InputError
-from koja.keyed import numpy_generator
+from koja.seeding import numpy_generator
 
 
 class PairedSchedule(EpochSchedule):

@@ -13,9 +13,9 @@ from typing import Any
 import pyarrow as pa
 
 from koja.data.cache import file_digest
-from koja.data.tables import SUFFIXES, Table, describe_header, has_columns, is_table, read_table, require_columns
-from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_number, suggest
+from koja.readers.tables import SUFFIXES, Table, describe_header, has_columns, is_table, read_table, require_columns
+from koja.readers.text_files import check_encoding
 from koja.recipes.names.spelling import TITLES, is_typical
 
 

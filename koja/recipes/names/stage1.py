@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from koja import views
-from koja.data.optimised import ScheduledAdamW
 from koja.data.schedule import cut
 from koja.errors import InputError, check_number
-from koja.hints import command
+from koja.models.optim import ScheduledAdamW
 from koja.recipes.names.autoencoders import Autoencoders, on_sphere
 from koja.recipes.names.data import NameTables
 from koja.recipes.names.measures import reconstructed, share
 from koja.recipes.names.records import VALIDATION, NameBatch
 from koja.recipes.names.spelling import TITLES
 from koja.recipes.names.tokens import MASK, UNKNOWN
+from koja.system.display import command
 
 _SHOWN_NAMES = 5
 _EVALUATION_BATCH = 512

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from koja import views
-from koja.data.optimised import ScheduledAdamW
 from koja.data.schedule import cut
 from koja.data.step import gather
 from koja.errors import InputError
-from koja.hints import command
+from koja.models.optim import ScheduledAdamW
 from koja.recipes.names.data import NameTables, PairBatch
 from koja.recipes.names.losses import Names, Objective
 from koja.recipes.names.measures import Trial, score_random_names, score_trials, try_names
@@ -21,6 +20,7 @@ from koja.recipes.names.spelling import LANGUAGES, OTHER, TITLES
 from koja.recipes.names.stage1 import measure_reconstruction
 from koja.recipes.names.tokens import UNKNOWN
 from koja.recipes.names.translator import NameTranslator
+from koja.system.display import command
 
 log = logging.getLogger(__name__)
 _ON_BAR = ("round_trip", "known_given", "age_sense")

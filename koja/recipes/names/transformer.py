@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from koja.devices import is_free_to_read
 from koja.errors import InputError, check_counts, check_number
 from koja.recipes.names.autoencoders import Autoencoder, choose_tokens, on_sphere, positions
 from koja.recipes.names.diffusion import Bridge, level_features
 from koja.recipes.names.spelling import AGE_GROUPS
 from koja.recipes.names.tokens import END, PAD, SEPARATOR
+from koja.system.devices import is_free_to_read
 
 _LEVEL_FEATURES = 16
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import koja
 from koja.errors import InputError, check_number
-from koja.hints import expand
 from koja.recipes.names.spelling import LANGUAGES, UnusableError, clean_age, is_typical
+from koja.system.display import expand
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +77,8 @@ def _rows(arguments: Namespace) -> list[_Row]:
 
 
 def _read_file(path: Path, age: str | None, encoding: str | None) -> list[_Row]:
-    from koja.data.tables import has_columns, read_table
-    from koja.data.text_files import check_encoding
+    from koja.readers.tables import has_columns, read_table
+    from koja.readers.text_files import check_encoding
 
     check_encoding("--encoding", encoding)
     columns = ["hiragana" if has_columns(path, ["hiragana"], encoding) else "name", "age"]

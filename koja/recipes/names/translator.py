@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from koja.errors import InputError, check_number
-from koja.keyed import torch_generator
 from koja.recipes.names.autoencoders import Autoencoders, on_sphere
 from koja.recipes.names.diffusion import Bridge
 from koja.recipes.names.spelling import LANGUAGES, OTHER, UnusableError, age_group, clean_age, clean_name, language_of
 from koja.recipes.names.tokens import tokenise
+from koja.seeding import torch_generator
 
 log = logging.getLogger(__name__)
 MAX_COUNT = 1000

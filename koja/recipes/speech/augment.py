@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from koja.devices import is_free_to_read
+from koja.data.rows import length_mask
 from koja.errors import check_number
-from koja.layers import length_mask
 from koja.recipes.speech.features import FRAMES_PER_SECOND
+from koja.system.devices import is_free_to_read
 
 
 class Augment(nn.Module):

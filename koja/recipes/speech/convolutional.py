@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from koja.devices import send
+from koja.data.rows import length_mask
 from koja.errors import check_counts, check_number
-from koja.layers import BidirectionalLSTM, SequenceDropout, length_mask
+from koja.models.layers import BidirectionalLSTM, SequenceDropout
 from koja.recipes.speech.alphabet import BLANK
 from koja.recipes.speech.recogniser import Mask, Recogniser
+from koja.system.devices import send
 
 _CHANNEL_FRAMES = 100
 """A clip's own mean counts in full only when it is well longer than this. One word's mean is mostly the word."""

@@ -15,12 +15,12 @@ from koja.data.cache import Arrays, cached_arrays, digest
 from koja.data.rejects import Rejects
 from koja.data.row_cache import CachedRows, cached_rows
 from koja.data.rows import Row
-from koja.keyed import derive
 from koja.recipes.speech.audio import AudioError, has_no_length, is_silent, open_audio, read_blocks, span_of
 from koja.recipes.speech.clips import Clip, clean_text
 from koja.recipes.speech.features import FRAMES_PER_SECOND, MFCC_COEFFICIENTS, Features
 from koja.recipes.speech.sources import Listing
 from koja.recipes.speech.tf_examples import Record, RecordError, read_example
+from koja.seeding import derive
 
 TOO_LONG = "over data.max_seconds"
 _ROWS_VERSION = 1

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from koja.data.backbones import BackboneChoice
 from koja.data.buckets import BucketedSchedule, interleave, like_lengths
 from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rows import Padded
 from koja.data.schedule import Indices
-from koja.data.splits import SPLITS, Splits, check_training_split, find_split_files, seen_splits
-from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_counts, check_number
+from koja.models.backbones import BackboneChoice
+from koja.readers.splits import SPLITS, Splits, check_training_split, find_split_files, seen_splits
+from koja.readers.text_files import check_encoding
 from koja.recipes.speech.alphabet import Alphabet, outputs_needed
 from koja.recipes.speech.audio import AudioError, open_audio
 from koja.recipes.speech.corpus import TOO_LONG, Corpus, Utterance, open_corpus
@@ -244,7 +244,14 @@ class Speech(ScheduledDataModule):
         self.backbone.repin(pins)
 
     def report(self) -> DataReport:
-        return overview(self)
+        return overview(
+            *self.splits,
+            self.schedule(self.seed),
+            sources=self.sources,
+            features=self.features,
+            characters=len(self.alphabet.letters),
+            wav_length=self.wav_length,
+        )
 
 
 def _spread_out(items: list[Any], count: int) -> list[Any]:

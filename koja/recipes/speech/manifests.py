@@ -10,15 +10,15 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from koja.data.folders import walk
-from koja.data.parquet import reading_parquet
 from koja.data.rejects import Rejects
-from koja.data.tables import describe_header, has_columns, read_table
-from koja.data.text_files import read_openings, read_text, split_lines
 from koja.errors import InputError
-from koja.hints import expand
+from koja.readers.folders import walk
+from koja.readers.parquet import reading_parquet
+from koja.readers.tables import describe_header, has_columns, read_table
+from koja.readers.text_files import read_openings, read_text, split_lines
 from koja.recipes.speech.audio import SUFFIXES
 from koja.recipes.speech.clips import Clip
+from koja.system.display import expand
 
 _PATH_COLUMNS = (
     "path",

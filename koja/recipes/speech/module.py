@@ -7,20 +7,20 @@ import torch
 
 from koja import views
 from koja.data.buckets import like_lengths
-from koja.data.optimised import ScheduledAdamW
 from koja.data.row_cache import progress
 from koja.data.rows import Padded
-from koja.data.splits import scored_split
 from koja.data.step import Step, gather
-from koja.devices import send
 from koja.errors import InputError
-from koja.hints import command
+from koja.models.optim import ScheduledAdamW
+from koja.readers.splits import scored_split
 from koja.recipes.speech.alphabet import BLANK, outputs_needed
 from koja.recipes.speech.augment import Augment
 from koja.recipes.speech.corpus import Corpus
 from koja.recipes.speech.data import VALIDATION_FRAMES, Speech, SpeechBatch
 from koja.recipes.speech.recogniser import Recogniser
 from koja.recipes.speech.scores import Heard, error_rates
+from koja.system.devices import send
+from koja.system.display import command
 
 log = logging.getLogger(__name__)
 _LOGGED_CLIPS = 3

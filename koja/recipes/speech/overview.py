@@ -1,36 +1,39 @@
 """What `koja inspect` says of a speech corpus."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from koja.data.buckets import BucketedSchedule
 from koja.data.module import DataReport
-from koja.data.splits import SPLITS
-from koja.recipes.speech.features import FRAMES_PER_SECOND
-
-if TYPE_CHECKING:
-    from koja.recipes.speech.data import Speech
+from koja.readers.splits import SPLITS
+from koja.recipes.speech.corpus import Corpus
+from koja.recipes.speech.features import FRAMES_PER_SECOND, Features
 
 _FIRST_RECORDS = 5
 
 
-def overview(data: "Speech") -> DataReport:
-    train, dev = data.splits
-    schedule, seconds = data.schedule(data.seed), train.frames / FRAMES_PER_SECOND
+def overview(
+    train: Corpus,
+    dev: Corpus,
+    schedule: BucketedSchedule,
+    *,
+    sources: dict[str, list[Path]],
+    features: Features,
+    characters: int,
+    wav_length: int | None,
+) -> DataReport:
+    seconds = train.frames / FRAMES_PER_SECOND
     at_random = BucketedSchedule(train.frames, -(-len(seconds) // schedule.steps_per_epoch), seed=0, mixing=2**40)
     shares = {"shortest": 0, "a tenth under": 0.1, "median": 0.5, "a tenth over": 0.9, "longest": 1}
-    padding = schedule.padding_share() if data.wav_length is None else 1 - train.frames.mean() / data.wav_length
+    padding = schedule.padding_share() if wav_length is None else 1 - train.frames.mean() / wav_length
     facts = {
         "training": train.counts(),
         "validation, held out of training" if dev.rejects is train.rejects else "validation": dev.counts(),
         "seconds a clip": {name: float(np.quantile(seconds, share)) for name, share in shares.items()},
-        **{f"{split} split": _names(data.sources.get(split, [])) for split in SPLITS},
-        "features": "the records' own"
-        if train.has_own_labels
-        else f"{data.features.kind} at {data.features.sample_rate} Hz",
-        "characters": len(data.alphabet.letters),
+        **{f"{split} split": _names(sources.get(split, [])) for split in SPLITS},
+        "features": "the records' own" if train.has_own_labels else f"{features.kind} at {features.sample_rate} Hz",
+        "characters": characters,
         "padding": f"{padding:.1%} of the frames; random batches would have {at_random.padding_share():.1%}",
     }
     first = [

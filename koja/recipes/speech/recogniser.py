@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from koja.data.rows import Padded
 from koja.errors import InputError, check_number
-from koja.hints import expand
 from koja.recipes.speech.alphabet import Alphabet
 from koja.recipes.speech.audio import CUT, MAX_RATE, MIN_RATE, AudioError, is_silent, mono, open_audio, read_blocks
 from koja.recipes.speech.decoding import BeamSearch, greedy
 from koja.recipes.speech.features import Features
 from koja.recipes.speech.language_model import LanguageModel
 from koja.recipes.speech.pauses import cut_at_pauses
+from koja.system.display import expand
 
 log = logging.getLogger(__name__)
 Audio = str | os.PathLike[str] | np.ndarray | Tensor

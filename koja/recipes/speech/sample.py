@@ -6,7 +6,7 @@ import numpy as np
 import soundfile
 
 from koja.data.cache import cached_folder
-from koja.keyed import numpy_generator
+from koja.seeding import numpy_generator
 
 _VERSION = 1
 _RATE = 8000

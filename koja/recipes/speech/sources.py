@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from koja.data.folders import entries
 from koja.data.rejects import Rejects
-from koja.data.splits import SPLITS, Splits, split_of
-from koja.data.tables import is_table
 from koja.errors import InputError
+from koja.readers.folders import entries
+from koja.readers.splits import SPLITS, Splits, split_of
+from koja.readers.tables import is_table
 from koja.recipes.speech import manifests
 from koja.recipes.speech.audio import SUFFIXES
 from koja.recipes.speech.clips import Clip

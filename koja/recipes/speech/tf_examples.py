@@ -13,9 +13,9 @@ import numpy as np
 
 from koja.data.cache import cached_folder, file_digest
 from koja.data.rejects import Rejects
-from koja.data.text_files import read_bytes
-from koja.data.unpacking import GZIP_MARK, unpacked_blocks
 from koja.errors import InputError
+from koja.readers.text_files import read_bytes
+from koja.readers.unpacking import GZIP_MARK, unpacked_blocks
 from koja.recipes.speech.features import MFCC_COEFFICIENTS
 
 MAX_RECORD_BYTES = 2**28

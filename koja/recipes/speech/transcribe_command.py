@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import koja
 from koja.errors import InputError
-from koja.hints import expand
 from koja.recipes.speech.audio import SUFFIXES
+from koja.system.display import expand
 
 log = logging.getLogger(__name__)
 _OTHER_FORMATS = (".m4a", ".aac", ".wma", ".amr", ".webm", ".mp4")

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from koja.data.backbones import Backbone, load_skeleton, save_skeleton
-from koja.devices import send
+from koja.data.rows import length_mask
 from koja.errors import InputError, check_number
-from koja.layers import length_mask
+from koja.models.backbones import Backbone, load_skeleton, save_skeleton
 from koja.recipes.speech.alphabet import BLANK
 from koja.recipes.speech.recogniser import Mask, Recogniser
+from koja.system.devices import send
 
 _SAMPLE_RATE = 16_000
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from koja.data.splits import Splits, check_training_split, find_split_files, seen_splits
-from koja.data.texts.dataset import TextDataset
-from koja.data.texts.sources import Files
+from koja.readers.splits import Splits, check_training_split, find_split_files, seen_splits
+from koja.readers.texts.dataset import TextDataset
+from koja.readers.texts.sources import Files
 from koja.recipes.text.sample import sample_folder
 from koja.recipes.text.sources import Texts, find_splits
 from koja.recipes.text.windows import Windows, cut_windows

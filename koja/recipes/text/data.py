@@ -9,14 +9,14 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor
 
-from koja.data.backbones import BackboneChoice, position_limit
 from koja.data.cache import Arrays, cached_arrays, digest
 from koja.data.loader import TrainingLoader, one_thread
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rejects import shown
 from koja.data.schedule import Indices, Schedule, ShuffledSchedule, cut
-from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_counts, check_number
+from koja.models.backbones import BackboneChoice, position_limit
+from koja.readers.text_files import check_encoding
 from koja.recipes.text import activations
 from koja.recipes.text.corpus import Corpus
 from koja.recipes.text.language_model import LanguageModel

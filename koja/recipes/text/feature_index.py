@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save
 from torch import Tensor
 
 from koja.errors import InputError
-from koja.hints import printable
 from koja.recipes.text.autoencoder import SparseAutoencoder
+from koja.system.display import printable
 from koja.views import Span
 
 FILE = "features.safetensors"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import koja
 from koja.errors import InputError
-from koja.hints import printable
+from koja.system.display import printable
 
 if TYPE_CHECKING:
     from koja.recipes.text.network import Feature, TextAutoencoder

@@ -10,11 +10,11 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from koja.data.backbones import Backbone, fuse_gelu
 from koja.data.buckets import like_lengths
 from koja.errors import InputError
 from koja.hooks import Detector, Hooks, find_layer
 from koja.hooks.activations import Call
+from koja.models.backbones import Backbone, fuse_gelu
 
 _POSITIONS_AT_ONCE = 1024
 

@@ -8,14 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from koja import views
-from koja.data.optimised import ScheduledAdamW, require_float32_weights
 from koja.data.row_cache import progress
 from koja.data.schedule import cut
-from koja.data.splits import scored_split
 from koja.data.step import Step, gather
-from koja.devices import is_free_to_read
 from koja.errors import InputError, check_counts, check_number
-from koja.hints import command, printable
+from koja.models.optim import ScheduledAdamW, require_float32_weights
+from koja.readers.splits import scored_split
 from koja.recipes.text import activations
 from koja.recipes.text.autoencoder import Coded
 from koja.recipes.text.data import Text
@@ -24,6 +22,8 @@ from koja.recipes.text.features_command import describe
 from koja.recipes.text.measures import Tally, cross_entropies, reconstruction_measures
 from koja.recipes.text.network import TextAutoencoder
 from koja.recipes.text.windows import Windows, cut_windows
+from koja.system.devices import is_free_to_read
+from koja.system.display import command, printable
 
 log = logging.getLogger(__name__)
 _EVALUATED_TOKENS, _SPLICED_TOKENS = 100_000, 16_000

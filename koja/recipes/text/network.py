@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from koja.data.backbones import Backbone, position_limit
 from koja.errors import InputError, check_number
 from koja.hooks import Hooks
-from koja.keyed import derive
+from koja.models.backbones import Backbone, position_limit
 from koja.recipes.text.autoencoder import SparseAutoencoder
 from koja.recipes.text.controller import SaeController
 from koja.recipes.text.feature_index import EXAMPLES, Example, FeatureIndex
 from koja.recipes.text.language_model import LanguageModel
+from koja.seeding import derive
 
 _STORED_MODEL = "language_model"
 _PROMOTED_TOKENS = 8

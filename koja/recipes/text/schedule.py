@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from koja.data.schedule import Indices, Schedule, cut
-from koja.keyed import numpy_generator
+from koja.seeding import numpy_generator
 
 
 class _Epoch(NamedTuple):

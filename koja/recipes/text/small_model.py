@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from koja.data.backbones import Backbone, make_backbone, position_limit
 from koja.data.cache import cached_folder
 from koja.data.loader import one_thread
-from koja.keyed import reseed
+from koja.models.backbones import Backbone, make_backbone, position_limit
 from koja.recipes.text.sources import Texts
+from koja.seeding import reseed
 
 _VERSION = 2
 _MAX_CHARACTERS = 500_000

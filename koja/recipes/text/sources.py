@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from koja.data.cache import Arrays, cached_arrays
 from koja.data.rejects import Rejects
-from koja.data.splits import SPLITS, Splits, split_of
-from koja.data.table_stream import suffix_of
-from koja.data.texts import arrow
-from koja.data.texts.dataset import TextDataset
-from koja.data.texts.sources import KINDS, Files, files_below
 from koja.errors import InputError
+from koja.readers.splits import SPLITS, Splits, split_of
+from koja.readers.table_stream import suffix_of
+from koja.readers.texts import arrow
+from koja.readers.texts.dataset import TextDataset
+from koja.readers.texts.sources import KINDS, Files, files_below
 
 log = logging.getLogger(__name__)
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|notice|dataset_infos?)\.(txt|json)")

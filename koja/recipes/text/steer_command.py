@@ -1,8 +1,8 @@
 import sys
 from argparse import ArgumentParser, Namespace
 
-from koja.hints import printable
 from koja.recipes.text.features_command import load_autoencoder
+from koja.system.display import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:

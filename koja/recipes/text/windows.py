@@ -12,8 +12,8 @@ from koja.data.cache import cached_folder, digest
 from koja.data.row_cache import progress
 from koja.data.schedule import Indices
 from koja.errors import InputError
-from koja.keyed import derive, numpy_generator
 from koja.recipes.text.sources import Texts
+from koja.seeding import derive, numpy_generator
 
 _VERSION = 1
 _TEXTS_AT_ONCE = 128

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from koja.data.backbones import Backbone, BackboneChoice, make_backbone
 from koja.data.buckets import BucketedSchedule, interleave
 from koja.data.cache import digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rejects import Rejects
 from koja.data.schedule import Indices, cut
-from koja.data.splits import check_training_split, find_split_files, seen_splits, split_of
-from koja.data.text_files import check_encoding
 from koja.errors import InputError, check_counts, check_number
+from koja.models.backbones import Backbone, BackboneChoice, make_backbone
+from koja.readers.splits import check_training_split, find_split_files, seen_splits, split_of
+from koja.readers.text_files import check_encoding
 from koja.recipes.ud.download import OFFICIAL, fetch_treebank
 from koja.recipes.ud.sentences import Sentence
 from koja.recipes.ud.sources import SAMPLE, find_splits

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from koja.data.cache import cache_root, digest
 from koja.errors import InputError
-from koja.files import atomic_folder, writing
+from koja.system.files import atomic_folder, writing
 
 log = logging.getLogger(__name__)
 OFFICIAL = "https://github.com/UniversalDependencies"

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from koja import views
-from koja.data.optimised import ScheduledAdamW
 from koja.data.row_cache import progress
 from koja.data.schedule import cut
-from koja.data.splits import scored_split
 from koja.data.step import gather
 from koja.errors import InputError
-from koja.hints import command
+from koja.models.optim import ScheduledAdamW
+from koja.readers.splits import scored_split
 from koja.recipes.ud.data import Treebank
 from koja.recipes.ud.parser import Document, Parser
 from koja.recipes.ud.scores import f1_scores
 from koja.recipes.ud.sentences import Sentence
+from koja.system.display import command
 
 log = logging.getLogger(__name__)
 _LOGGED_TREES = 3

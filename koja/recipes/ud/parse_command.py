@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 import koja
-from koja.data.line_stream import LineStream
 from koja.data.rejects import shown
-from koja.data.text_files import check_encoding
 from koja.errors import InputError
+from koja.readers.line_stream import LineStream
+from koja.readers.text_files import check_encoding
 from koja.recipes.ud.conllu import BrokenSentenceError, blocks, read_sentence, write_sentence
 from koja.recipes.ud.sentences import Sentence
 

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from koja.data.folders import entries
 from koja.data.rejects import Rejects
-from koja.data.splits import SPLITS, split_of
-from koja.data.text_files import read_lines
 from koja.errors import InputError
+from koja.readers.folders import entries
+from koja.readers.splits import SPLITS, split_of
+from koja.readers.text_files import read_lines
 from koja.recipes.ud.conllu import BrokenSentenceError, blocks, read_sentence
 from koja.recipes.ud.sentences import Sentence
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from koja.data.cache import cached_folder, file_digest
 from koja.data.rejects import Rejects
-from koja.keyed import derive
 from koja.recipes.ud.sentences import Sentence, Token, Word
 from koja.recipes.ud.sources import stream_files
+from koja.seeding import derive
 
 _VERSION = 1
 _INDEX = np.dtype([(name, np.int64) for name in ("start", "end", "characters", "words", "multiword", "text_hash")])

@@ -2,16 +2,16 @@ import pytest
 import torch
 from torch.nn import functional
 
+from koja.config.compose import Request
+from koja.config.overrides import parse
 from koja.errors import InputError
-from koja.keyed import reseed
 from koja.recipes.images import augment, layers
 from koja.recipes.images.critic import Critic
 from koja.recipes.images.distance import distances, laplacian_pyramid, patches_of
 from koja.recipes.images.generator import Generator
 from koja.recipes.images.losses import NonSaturatingLoss, WassersteinLoss
 from koja.runs.targets import build
-from koja.training.config import Request
-from koja.training.overrides import parse
+from koja.seeding import reseed
 
 NO_CLASSES = torch.zeros(8, dtype=torch.int64)
 

@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from koja.config.compose import Request
+from koja.config.overrides import parse
 from koja.data.step import Step
 from koja.recipes.names.autoencoders import Autoencoders
 from koja.recipes.names.diffusion import Bridge
@@ -14,8 +16,6 @@ from koja.recipes.names.tokens import END, PAD, SEPARATOR, Vocabulary
 from koja.recipes.names.transformer import TransformerAutoencoder, TransformerBridge
 from koja.recipes.names.translator import NameTranslator
 from koja.runs.targets import build
-from koja.training.config import Request
-from koja.training.overrides import parse
 
 NAMES = {
     "ko": ["김민준", "김준민", "남궁민수", "이준", "가가가가가나다", "가가가가가다나"],

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from koja.data.cache import digest
-from koja.data.tables import Table
+from koja.readers.tables import Table
 from koja.recipes.names import cleaning
 from koja.recipes.names.preparation import prepare
 from koja.recipes.names.sources import DEFAULT_OPTIONS, Source

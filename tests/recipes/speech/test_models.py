@@ -9,7 +9,6 @@ from recordings import speech
 from torchmetrics.functional.text import char_error_rate, word_error_rate
 from transformers import AutoConfig, AutoModelForCTC, Wav2Vec2CTCTokenizer
 
-from koja.keyed import reseed
 from koja.recipes.speech.alphabet import Alphabet, outputs_needed
 from koja.recipes.speech.augment import Augment
 from koja.recipes.speech.convolutional import ConvolutionalRecogniser
@@ -19,6 +18,7 @@ from koja.recipes.speech.module import CtcModule
 from koja.recipes.speech.pauses import cut_at_pauses
 from koja.recipes.speech.scores import Heard, error_rates
 from koja.recipes.speech.wav2vec2 import Wav2Vec2Recogniser
+from koja.seeding import reseed
 
 DECODING = {"beam": 4, "lm_weight": 0.5, "letter_bonus": 0.5}
 AUGMENT = {"speed": 0.4, "warp": 0.1, "colour": 0.3, "band_masks": 2, "band_mask_share": 0.2}

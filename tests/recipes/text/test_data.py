@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from koja.data.backbones import find_backbone
 from koja.errors import InputError
 from koja.hooks import Hooks, LayerActivationDetector
+from koja.models.backbones import find_backbone
 from koja.recipes.text.data import Text
 from koja.recipes.text.language_model import LanguageModel
 from koja.recipes.text.schedule import BlockSchedule

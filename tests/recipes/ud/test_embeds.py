@@ -9,16 +9,16 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoConfig
 from treebanks import AWKWARD, CAT, chain, conllu, read, sample
 
-from koja.data.backbones import position_limit
+from koja.config.compose import Request
+from koja.config.overrides import parse
 from koja.data.rows import Padded
+from koja.models.backbones import position_limit
 from koja.recipes.ud.embeds import layout
 from koja.recipes.ud.embeds.data import EmbedsTreebank, example
 from koja.recipes.ud.embeds.decoding import Decoder
 from koja.recipes.ud.embeds.kernels import causal_attention
 from koja.recipes.ud.embeds.parser import EmbedsParser
 from koja.recipes.ud.embeds.tokens import Specials, Tokens, spaced_forms
-from koja.training.config import Request
-from koja.training.overrides import parse
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
 BACKBONES = {

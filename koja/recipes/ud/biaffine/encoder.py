@@ -6,10 +6,10 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from koja.data.backbones import Backbone, position_limit
-from koja.devices import send
+from koja.data.rows import length_mask
 from koja.errors import InputError
-from koja.layers import length_mask
+from koja.models.backbones import Backbone, position_limit
+from koja.system.devices import send
 
 _DEFAULT_POSITIONS = 512
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from koja.data.rows import Padded
-from koja.layers import BidirectionalLSTM, SequenceDropout, take
+from koja.models.layers import BidirectionalLSTM, SequenceDropout, take
 from koja.recipes.ud.biaffine.inputs import KINDS, PIECE_EDGES, PLACES_IN_TOKEN
 from koja.recipes.ud.biaffine.vocabulary import TAGS, UNKNOWN, Vocabulary
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from koja.data.backbones import Backbone, load_skeleton, load_tokenizer, save_skeleton
 from koja.data.rows import Padded
 from koja.errors import check_counts, check_number
+from koja.models.backbones import Backbone, load_skeleton, load_tokenizer, save_skeleton
 from koja.recipes.ud.biaffine.encoder import Encoder, lower_layers
 from koja.recipes.ud.biaffine.inputs import ENDS_MULTIWORD, ENDS_WORD, INSIDE, text_inputs, word_inputs
 from koja.recipes.ud.biaffine.network import CharacterReader, Characters, WordReader, Words

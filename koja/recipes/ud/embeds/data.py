@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from koja.data.backbones import position_limit
 from koja.data.row_cache import CachedRows, cached_rows
 from koja.data.rows import Padded, Row
 from koja.data.schedule import Indices
+from koja.models.backbones import position_limit
 from koja.recipes.ud.data import Treebank
 from koja.recipes.ud.embeds import layout
 from koja.recipes.ud.embeds.tokens import Specials, Tokens

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from koja.data.backbones import fuse_gelu
+from koja.models.backbones import fuse_gelu
 
 _NAME = "koja_causal"
 _QUERIES_AT_ONCE = 96

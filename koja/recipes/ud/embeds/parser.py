@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from koja.data.backbones import Backbone, load_skeleton, load_tokenizer, save_skeleton
 from koja.data.buckets import like_lengths
 from koja.data.rows import Padded, Row
 from koja.errors import check_number
-from koja.layers import take
+from koja.models.backbones import Backbone, load_skeleton, load_tokenizer, save_skeleton
+from koja.models.layers import take
 from koja.recipes.ud.embeds import layout
 from koja.recipes.ud.embeds.decoding import Decoder
 from koja.recipes.ud.embeds.kernels import speed_up

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from tokenizers import Regex, Tokenizer, pre_tokenizers
 
-from koja.data.backbones import END_OF_TEXT
 from koja.errors import InputError
+from koja.models.backbones import END_OF_TEXT
 from koja.recipes.ud.sentences import Sentence
 
 

@@ -1,0 +1,167 @@
+"""Decide which run a command means, with which config, and from which checkpoint it goes on."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from koja.config.compose import BUDGET_KEYS, Config, Request
+from koja.config.schema import check_settings, refuse_changes
+from koja.errors import InputError
+from koja.runs.folder import OUTPUTS, Run, find_run
+from koja.runs.targets import check_trust, trust_prefix
+from koja.system.display import command, expand, short
+from koja.system.files import writing
+
+if TYPE_CHECKING:
+    from koja.runs.checkpoints import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    run_dir: Path | None
+    """None for a new run that will get a dated folder."""
+    source_dir: Path | None = None
+    """The run whose checkpoints and metrics this one goes on from: usually itself."""
+    checkpoint_file: Path | None = None
+    """If the user named one."""
+    config_is_stored: bool = False
+    """True if the config came from a run folder, which may be a stranger's."""
+    is_finished: bool = False
+    config_dir: Path | None = None
+
+    def check_trust(self) -> None:
+        if self.config_is_stored:
+            check_trust(self.config, self.checkpoint_file or self.source_dir or Path())
+
+    def resume_command(self, run: Run) -> str:
+        folder = [] if self.config_dir is None else ["--config-dir", str(self.config_dir)]
+        return trust_prefix(self.config) + command("train", *folder, f"resume={short(run.path)}")
+
+
+def say_finished(run_dir: Path) -> None:
+    log.info(
+        "%s has finished, and is left as it is. Give a larger max_ticks to train it on, or a new run_dir to branch it.",
+        short(run_dir),
+    )
+
+
+def make_plan(request: Request) -> Plan:
+    """Reads, but neither writes nor locks."""
+    request.make_recipe_importable()
+    if request.value("resume") is not None:
+        plan = _plan_resume(request, str(request.value("resume")))
+    elif (config := request.compose())["resume"] is not None:  # from a config file
+        plan = _plan_resume(request, config["resume"])
+    else:
+        plan = Plan(config, Path(config["run_dir"]) if config["run_dir"] else None)
+    plan.config["resume"] = None
+    return _with_existing_run(replace(plan, config_dir=request.config_dir))
+
+
+def _plan_resume(request: Request, resume: str) -> Plan:
+    if not resume:
+        raise InputError("resume is empty. Give a run folder, a checkpoint file or last.")
+    run_dir = request.value("run_dir")
+    path = expand(resume).absolute()
+    source: Run | None
+    if resume != "last" and path.is_file():
+        from koja.runs.checkpoints import examine
+
+        source = Run(path.parent.parent)
+        source = source if path.parent.name == "checkpoints" and source.exists() else None
+        stored, checkpoint_file = examine(path).state["config"], path
+    else:
+        source = find_run(run_dir if resume == "last" and run_dir and Run(Path(run_dir)).exists() else resume)
+        source.summary()  # refuses a newer format
+        stored, checkpoint_file = source.config(), None
+    check_settings(stored)
+    config = request.amend({**stored, "run_dir": None})
+    refuse_changes(stored, config, path if source is None else source.path)
+    source_dir = None if source is None else source.path
+    run_dir = Path(config["run_dir"]) if config["run_dir"] else source_dir
+    return Plan(config, run_dir, source_dir, checkpoint_file, config_is_stored=True)
+
+
+def _with_existing_run(plan: Plan) -> Plan:
+    if plan.run_dir is None:
+        return plan
+    run = Run(plan.run_dir)
+    if run.checkpoints.is_symlink():  # saving prunes, and the link could lead to another run
+        raise InputError(f"{run.checkpoints} is a link. To keep checkpoints elsewhere, put the whole run there.")
+    if not run.exists():
+        _refuse_foreign_folder(run)
+        return plan
+    if not run.has_started():  # which also refuses a newer format
+        return plan
+    if plan.source_dir is None or not plan.source_dir.samefile(run.path):
+        # A branch whose command is repeated goes on from its own checkpoints.
+        if not any(run.checkpoints.glob("*.ckpt")) and (plan.source_dir or plan.checkpoint_file):
+            if run.config_file.exists():
+                refuse_changes(run.config(), plan.config, run.path)
+            return plan
+        plan = replace(plan, checkpoint_file=None)
+    plan = replace(plan, source_dir=run.path)
+    if not run.config_file.exists():  # killed between its first two writes
+        return plan
+    stored = run.config()
+    if plan.config["threads"] is None:
+        plan.config["threads"] = stored.get("threads")
+    refuse_changes(stored, plan.config, run.path)
+    # Another budget or another place for the data can be judged only once the data has been read.
+    same_budget = all(stored.get(key) == plan.config[key] for key in BUDGET_KEYS)
+    same_data = {**stored.get("data", {}), "num_workers": 0} == {**plan.config["data"], "num_workers": 0}
+    return replace(plan, is_finished=same_budget and same_data and run.is_finished())
+
+
+def _refuse_foreign_folder(run: Run) -> None:
+    if os.path.lexists(run.path) and not run.path.is_dir():
+        raise InputError(f"run_dir {run.path} is not a folder.")
+    for path in (run.config_file, run.metrics_file, run.model, *run.checkpoints.glob("*.ckpt")):
+        if os.path.lexists(path):
+            raise InputError(
+                f"{run.path} has no summary.json, so it is not a run, yet holds {path.name}. Choose another run_dir."
+            )
+
+
+def choose_checkpoint(plan: Plan) -> Checkpoint | None:
+    from koja.runs.checkpoints import examine, newest_whole
+
+    if plan.checkpoint_file is not None:
+        checkpoint: Checkpoint | None = examine(plan.checkpoint_file)
+    elif plan.source_dir is not None:
+        checkpoint = newest_whole(source := Run(plan.source_dir))
+        if checkpoint is None and source.model.is_dir():
+            raise InputError(f"{source.path} has a model but no checkpoint to go on from.")
+    else:
+        return None
+    if checkpoint is not None:  # config.yaml may have been edited since
+        refuse_changes(checkpoint.state["config"], plan.config, checkpoint.path)
+    return checkpoint
+
+
+def new_dated_folder(parent: Path) -> Path:
+    stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    for attempt in itertools.count(1):
+        folder = (parent / (stamp if attempt == 1 else f"{stamp}_{attempt}")).absolute()
+        with writing(folder):
+            try:
+                folder.mkdir(parents=True)
+            except FileExistsError:
+                if not folder.exists():
+                    raise
+                continue
+        return folder
+    raise AssertionError
+
+
+def default_folder(config: Config) -> Path:
+    return new_dated_folder(OUTPUTS / str(config["recipe"]))

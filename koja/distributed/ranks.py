@@ -1,0 +1,108 @@
+"""Where this process stands among a run's ranks, and the little that ranks tell each other."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from koja.errors import InputError, KojaError
+
+T = TypeVar("T")
+_TIMEOUT = timedelta(minutes=30)
+_FIRST_SLURM_PORT = 15_000
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    meeting_place: str = "env://"
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def share_a_machine(self) -> bool:
+        return self.size == self.local_size and sys.platform == "linux"
+
+    @classmethod
+    def from_launcher(cls) -> "Ranks | None":
+        """This process's place if torchrun or srun started it as one of several."""
+        env = os.environ
+        try:
+            if "RANK" in env and "WORLD_SIZE" in env and "LOCAL_RANK" in env:
+                size = int(env["WORLD_SIZE"])
+                return cls(int(env["RANK"]), size, int(env["LOCAL_RANK"]), int(env.get("LOCAL_WORLD_SIZE", size)))
+            size = int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1)))
+            if size > 1 and "SLURM_PROCID" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+                from pytorch_lightning.plugins.environments import SLURMEnvironment
+
+                nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_NODELIST"]
+                host = env.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(nodes)
+                port = env.get("MASTER_PORT") or _FIRST_SLURM_PORT + int(env["SLURM_JOB_ID"]) % 10_000
+                per_node = -(-size // int(env.get("SLURM_NNODES", 1)))
+                return cls(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), per_node, f"tcp://{host}:{port}")
+        except (KeyError, ValueError) as error:
+            raise InputError(f"Cannot read this rank's place from the launcher's environment: {error}.") from error
+        return None
+
+    def join(self, *, on_gpu: bool) -> None:
+        if self.size > 1:
+            import torch.distributed as dist
+
+            from koja.distributed.collectives import carry_by
+            from koja.distributed.shared_memory import lay_pipes
+
+            if dist.is_initialized():
+                return
+            # Messages go through gloo even beside GPUs, so that agreeing on a flag does not wait for a kernel.
+            backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+            dist.init_process_group(backend, self.meeting_place, _TIMEOUT, world_size=self.size, rank=self.rank)
+            if self.share_a_machine:
+                carry_by(lay_pipes(self.rank, self.size, _TIMEOUT.total_seconds()))
+
+    def leave(self) -> None:
+        if self.size > 1:
+            import torch.distributed as dist
+
+            dist.destroy_process_group()
+
+    @contextmanager
+    def out_of_sight(self) -> Iterator[None]:
+        """Make torch.distributed look unused, so that work runs as it would in a lone process.
+
+        Ranks run different numbers of micro-batches, so a collective inside one would wait for ever.
+        """
+        if self.size == 1:
+            yield
+            return
+        import torch.distributed as dist
+
+        world, dist.group.WORLD = dist.group.WORLD, None
+        try:
+            yield
+        finally:
+            dist.group.WORLD = world
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0 alone. Every rank gets its result, or its refusal."""
+        if self.size == 1:
+            return work()
+        import torch.distributed as dist
+
+        message: list[Any] = [None, None]
+        if self.is_leader:
+            try:
+                message[0] = work()
+            except KojaError as error:
+                message[1] = error
+        dist.broadcast_object_list(message)
+        if message[1] is not None:
+            raise message[1]
+        return message[0]

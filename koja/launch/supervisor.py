@@ -1,0 +1,115 @@
+"""Starts this node's ranks and watches over them: passes signals on, and ends them all if one dies."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from koja.config.plan import Plan
+from koja.distributed.ranks import Ranks
+from koja.launch.rank_process import run_rank
+from koja.runs.folder import Run
+from koja.system import logs
+from koja.system.processes import STOP_SIGNALS, die_with_parent, end_children
+from koja.system.signals import Stopped, StopSignals
+from koja.training.outcome import Outcome
+
+_PATIENCE_SECONDS = {"finished": 60.0, "interrupted": 5.0, "failed": 0.5}
+"""How long the other ranks get to report after the first has."""
+
+
+def supervise(
+    plan: Plan, places: list[Ranks], signals: StopSignals, deadline: float | None, on_open: Callable[[Run], None]
+) -> Outcome:
+    # Forked ranks need not import Lightning again. It is safe because nothing has been read or computed yet.
+    forks = sys.platform == "linux" and plan.config["trainer"]["accelerator"] == "cpu"
+    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    ranks: dict[Connection, Any] = {}
+
+    def pass_on(number: int) -> None:
+        for process in ranks.values():
+            if process.exitcode is None:
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
+
+    with _meeting_file() as meeting_file:
+        if places[0].size == len(places):  # one node: meet through a file, and talk over loopback only
+            places = [replace(place, meeting_place=f"file://{meeting_file}") for place in places]
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        if not forks:
+            resource_tracker.ensure_running()  # starting it unblocks the signals
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each rank has handlers of its own
+            for place in places:
+                reader, writer = context.Pipe(duplex=False)
+                process = context.Process(target=_rank, args=(plan, place, deadline, writer), name=f"Rank {place.rank}")
+                process.start()
+                writer.close()
+                ranks[reader] = process
+            signals.defer(pass_on)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+            return _watch(ranks, on_open)
+        finally:
+            end_children()
+
+
+@contextmanager
+def _meeting_file() -> Iterator[str]:
+    if sys.platform == "linux":  # a file without a name, which not even a SIGKILL leaves behind
+        with tempfile.TemporaryFile() as file:
+            yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            yield f"{folder}/ranks"
+
+
+def _rank(plan: Plan, ranks: Ranks, deadline: float | None, supervisor: Connection) -> None:
+    die_with_parent()
+    signals = StopSignals(lambda number: supervisor.send(Outcome.of(Stopped(number))), counts_interrupts=False)
+    logs.start()
+    if not ranks.is_leader:
+        logs.keep_quiet()
+    outcome = run_rank(
+        plan, ranks, signals, deadline, lambda run: supervisor.send(run.path) if ranks.is_leader else None
+    )
+    sys.stdout.flush()
+    supervisor.send(outcome if ranks.is_leader or outcome.exit_code else outcome._replace(message=""))
+
+
+def _watch(ranks: dict[Connection, Any], on_open: Callable[[Run], None]) -> Outcome:
+    waiting = dict(ranks)
+    outcomes: list[Outcome] = []
+    give_up = float("inf")
+    while waiting and time.monotonic() < give_up:
+        # Polled, because a dead rank's loader workers can hold its pipe open.
+        wait(list(waiting), timeout=0.1)
+        for reader, process in list(waiting.items()):
+            message = _receive(reader, process)
+            if isinstance(message, Path):
+                on_open(Run(message))
+            elif message is not None:
+                del waiting[reader]
+                outcomes.append(message)
+                give_up = min(give_up, time.monotonic() + _PATIENCE_SECONDS[message.status])
+    # The first cause: a rank that lost a neighbour says less than the neighbour does.
+    return min(outcomes, key=lambda outcome: (outcome.exit_code == 0, outcome.is_echo, not outcome.message))
+
+
+def _receive(reader: Connection, process: Any) -> Path | Outcome | None:
+    code = process.exitcode
+    with suppress(EOFError, OSError):
+        if reader.poll():
+            return reader.recv()
+    if code is None:
+        return None
+    fate = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    return Outcome("failed", 1, f"{process.name} {fate}, so the others were stopped.")

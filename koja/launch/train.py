@@ -1,0 +1,107 @@
+"""The train command: in this process, as one rank of a launcher's, or as the supervisor of ranks of its own."""
+
+import os
+import sys
+import time
+from dataclasses import replace
+
+from koja.config.compose import Request, default_threads
+from koja.config.plan import Plan, make_plan, say_finished
+from koja.config.schema import time_limit_seconds
+from koja.distributed.ranks import Ranks
+from koja.errors import InputError, KojaError
+from koja.runs.folder import Run
+from koja.system import logs
+from koja.system.processes import end_children
+from koja.system.signals import Stopped, StopSignals
+from koja.training.outcome import Outcome, conclude
+
+_DEFAULT_THREADS_PER_NODE = 2
+
+
+class _Start:
+    """What is known so far of this start, for a signal that may end it at any moment."""
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self.plan = Plan({}, None)
+        self.run: Run | None = None
+        self.signals = StopSignals(self._abort)
+
+    def _abort(self, signal_number: int) -> None:
+        end_children()
+        self.conclude(Outcome.of(Stopped(signal_number)))
+
+    def open(self, run: Run) -> None:
+        self.run = run
+
+    def conclude(self, outcome: Outcome) -> int:
+        return conclude(outcome, self.plan, self.run)
+
+    def deadline(self) -> float | None:
+        seconds = time_limit_seconds(self.plan.config["trainer"].get("max_time"))
+        return None if seconds is None else self.began + seconds
+
+
+def train(request: Request, cores: int | None = None) -> int:
+    """Returns the exit code. Unless `threads` is set, this node's ranks divide `cores` among them."""
+    start = _Start()
+    ranks = Ranks.from_launcher()
+    if ranks is None or ranks.size == 1:
+        start.plan = make_plan(request)
+    else:
+        start.plan = _plan_with_other_ranks(request, ranks)
+    plan = start.plan
+    if plan.is_finished and plan.run_dir is not None:
+        say_finished(plan.run_dir)
+        return 0
+    own = [ranks] if ranks is not None else _own_ranks(plan)
+    if plan.config["threads"] is None:
+        plan.config["threads"] = default_threads(plan.config, own[0].local_size, cores or _DEFAULT_THREADS_PER_NODE)
+    if ranks is None and own[0].size > 1:
+        from koja.launch.supervisor import supervise
+
+        return start.conclude(supervise(plan, own, start.signals, start.deadline(), start.open))
+    from koja.launch.rank_process import run_rank
+
+    opened = start.open if own[0].is_leader else lambda run: None
+    outcome = run_rank(plan, own[0], start.signals, start.deadline(), opened)
+    if own[0].local_rank == 0 or outcome.trace:  # a node may have an error of its own, such as missing data
+        return start.conclude(outcome)
+    return outcome.exit_code
+
+
+def _plan_with_other_ranks(request: Request, ranks: Ranks) -> Plan:
+    """Rank 0 alone looks at the folder, since it starts to write there while slower ranks are still starting."""
+    import torch
+
+    if not ranks.is_leader:
+        logs.keep_quiet()
+    request.make_recipe_importable()
+    ranks.join(on_gpu=torch.cuda.device_count() > 0)
+    try:
+        return ranks.from_leader(lambda: make_plan(request))
+    except KojaError as error:
+        if ranks.is_leader:
+            raise
+        time.sleep(1)  # a launcher ends all ranks once one exits, and rank 0 has yet to say why
+        sys.exit(error.exit_code)
+
+
+def _own_ranks(plan: Plan) -> list[Ranks]:
+    settings = plan.config["trainer"]
+    count, nodes = settings["devices"], settings["num_nodes"]
+    if settings["accelerator"] != "cpu" or not isinstance(count, int) or count < 0:
+        from koja.training.trainer import device_indices
+
+        count = len(device_indices(settings))
+    node = "0"
+    if nodes > 1:
+        node = os.environ.get("NODE_RANK", "")
+        if not (node.isdecimal() and int(node) < nodes and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()):
+            raise InputError(
+                f"trainer.num_nodes={nodes} needs a launcher: torchrun, srun, or this command on every node with "
+                "MASTER_ADDR, MASTER_PORT and NODE_RANK set. On one machine, set trainer.num_nodes=1."
+            )
+    first = Ranks(size=count * nodes, local_size=count)
+    return [replace(first, rank=int(node) * count + local, local_rank=local) for local in range(count)]

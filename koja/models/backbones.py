@@ -1,0 +1,242 @@
+"""Transformers models to build on: from the Hugging Face Hub, from a folder, or small and made here for tests."""
+
+import json
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from torch import nn
+
+from koja.data.cache import cached_folder, digest, file_digest
+from koja.errors import InputError, KojaError
+from koja.system.display import expand
+
+END_OF_TEXT = "<|endoftext|>"
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt")
+_COUNTS_POSITIONS_FROM_TWO = "roberta|^(camembert|mpnet|longformer|luke|ibert|data2vec-text|xmod)$"
+
+
+class Backbone(NamedTuple):
+    name: str
+    """On the Hub, or a folder's absolute path."""
+    revision: str
+    """The Hub's commit, or a digest of the folder's files."""
+
+    def config(self) -> Any:
+        with _transformers(self.name) as transformers:
+            found = transformers.AutoConfig.from_pretrained(self.name, **self._options())
+            found._attn_implementation = found._experts_implementation = None  # either could name code to download
+            return found
+
+    def model(self, config: Any = None, kind: str = "AutoModel", *, whole: bool = False) -> Any:
+        """In float32. `config` may ask for fewer layers than there are. Unless `whole`, missing weights are random."""
+        with _transformers(self.name) as transformers:
+            model, report = getattr(transformers, kind).from_pretrained(
+                self.name,
+                config=config or self.config(),
+                dtype=torch.float32,
+                output_loading_info=True,
+                **self._options(),
+            )
+        if whole and report["missing_keys"]:
+            raise InputError(
+                f"{self.name} lacks weights that {type(model).__name__} needs: {min(report['missing_keys'])}."
+            )
+        return model
+
+    def tokenizer(self) -> Any:
+        with _transformers(self.name) as transformers:
+            return transformers.AutoTokenizer.from_pretrained(self.name, **self._options())
+
+    def plain_tokenizer(self) -> Tokenizer:
+        """The tokenizer without Transformers' wrapping, which is all that a stored model needs."""
+        if (backend := getattr(self.tokenizer(), "backend_tokenizer", None)) is None:
+            raise InputError(f"{self.name} has no tokenizer.json, which gives the offsets of its tokens.")
+        return _plain(Tokenizer.from_str(backend.to_str()))
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_absolute()
+
+    def copy_to(self, folder: Path) -> None:
+        """Of a local one."""
+        folder.mkdir()
+        for file in _model_files(Path(self.name)):
+            shutil.copyfile(file, folder / file.name)
+
+    def _options(self) -> dict[str, Any]:
+        return {"trust_remote_code": False, "revision": None if self.is_local else self.revision}
+
+
+class BackboneChoice:
+    """What a config names, looked up when it is first needed, and held to that revision when a run resumes."""
+
+    def __init__(self, name: Any, setting: str) -> None:
+        self.name = name
+        self.setting = setting
+        self._pinned: list[str] | None = None
+
+    @cached_property
+    def found(self) -> Backbone:
+        if not isinstance(self.name, str):
+            raise InputError(f"{self.setting} must be a model's name or folder; got {self.name!r}.")
+        return find_backbone(self.name, self._pinned, setting=self.setting)
+
+    def pins(self) -> dict[str, Any]:
+        return {"backbone": list(self.found)} if isinstance(self.name, str) else {}
+
+    def repin(self, pins: dict[str, Any]) -> None:
+        self._pinned = pins.get("backbone")
+
+
+def find_backbone(name: str, pinned: Iterable[str] | None = None, *, setting: str = "model.backbone") -> Backbone:
+    """`name` is a folder, or NAME or NAME@REVISION on the Hub. `pinned` is what an earlier start found."""
+    earlier = None if pinned is None else Backbone(*pinned)
+    folder = expand(name)
+    if earlier is not None and earlier.is_local and not folder.is_dir():
+        folder = Path(earlier.name)  # typed relative to another working folder
+    if folder.is_dir() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", name):
+        if not (folder / "config.json").is_file():
+            raise InputError(f"{setting}: {folder} is not a folder with a config.json.")
+        found = Backbone(str(folder.absolute()), digest([file_digest(path) for path in _model_files(folder)]))
+        if earlier is not None and earlier.revision != found.revision:
+            raise InputError(f"The files in {folder} have changed since this run began. Restore them, or start anew.")
+        return found
+    if earlier is not None:
+        return earlier
+    from huggingface_hub import hf_hub_download
+
+    repository, _, revision = name.partition("@")
+    try:
+        config = hf_hub_download(repository, "config.json", revision=revision or None)
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through
+        raise InputError(
+            f"{setting}: {name} is no folder, and cannot be fetched from the Hugging Face Hub "
+            f"({type(error).__name__}: {_first_line(error)}). Check the name. Without a network, run "
+            f"`hf download {repository} --local-dir FOLDER` elsewhere, and give {setting}=FOLDER."
+        ) from error
+    return Backbone(repository, Path(config).parent.name)
+
+
+def make_backbone(
+    settings: dict[str, Any], texts: Callable[[], Iterable[str]], texts_key: str, kind: str = "AutoModel"
+) -> Backbone:
+    """Random weights for a Transformers config, with a byte-level tokenizer learnt from `texts`."""
+    if "model_type" not in settings:
+        raise InputError("A backbone given by its config needs a model_type, such as bert or gpt2.")
+
+    def build(folder: Path) -> None:
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=settings.get("vocab_size", 1024),
+            special_tokens=[END_OF_TEXT],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        tokenizer.train_from_iterator(texts(), trainer)
+        ids = {"vocab_size": tokenizer.get_vocab_size(), "bos_token_id": 0, "eos_token_id": 0}
+        with _transformers(json.dumps(settings)) as transformers, torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            config = transformers.AutoConfig.for_model(**_without_code(settings) | ids)
+            getattr(transformers, kind).from_config(config).save_pretrained(folder)
+            wrapped = transformers.PreTrainedTokenizerFast(
+                tokenizer_object=tokenizer, bos_token=END_OF_TEXT, eos_token=END_OF_TEXT
+            )
+            wrapped.save_pretrained(folder)
+
+    folder = cached_folder("backbones", [settings, texts_key, kind], build)
+    return Backbone(str(folder), folder.name)
+
+
+def save_skeleton(folder: Path, config: Any, tokenizer: Tokenizer | None = None) -> None:
+    """All of a backbone but its weights, which a run's `model/` holds with the rest."""
+    (folder / "config.json").write_text(config.to_json_string(use_diff=False), encoding="utf-8")
+    if tokenizer is not None:
+        (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+
+
+def load_skeleton(folder: Path, kind: str = "AutoModel") -> Any:
+    """The model that `save_skeleton` described, with its weights unset."""
+    with _transformers(folder) as transformers:
+        from transformers.initialization import no_init_weights
+
+        stored = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+        config = transformers.AutoConfig.for_model(**_without_code(stored))
+        with no_init_weights():
+            return getattr(transformers, kind).from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    try:
+        return _plain(Tokenizer.from_file(str(folder / "tokenizer.json")))
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise InputError(f"Cannot load {folder / 'tokenizer.json'}: {error}.") from error
+
+
+def fuse_gelu(model: nn.Module) -> None:
+    """GPT-2 spends eight kernels on what one does."""
+    from transformers.activations import NewGELUActivation
+
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if isinstance(child, NewGELUActivation):
+                setattr(parent, name, nn.GELU("tanh"))
+
+
+def position_limit(config: Any) -> int | None:
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None)
+    if not limit or limit < 0:
+        return None
+    return limit - 2 if re.search(_COUNTS_POSITIONS_FROM_TWO, config.model_type) else limit
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES and path.is_file())
+
+
+def _plain(tokenizer: Tokenizer) -> Tokenizer:
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True  # `<s>` in a user's text is text
+    return tokenizer
+
+
+def _without_code(settings: Any) -> Any:
+    """Without the keys by which a stranger's config could name code or kernels to download."""
+    if not isinstance(settings, dict):
+        return settings
+    return {
+        key: _without_code(value)
+        for key, value in settings.items()
+        if not re.search("^_|implementation|kernel.*(repo|hub)|^auto_map$|^quantization_config$", key)
+    }
+
+
+@contextmanager
+def _transformers(source: object) -> Iterator[Any]:
+    """The library, without its notes on heads and layers that we leave out on purpose."""
+    import transformers
+
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except KojaError:
+        raise
+    except Exception as error:
+        raise InputError(f"Cannot load the backbone {source}: {_first_line(error)}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [""])[0][:300]

@@ -1,0 +1,40 @@
+"""Layers for padded sequences, [sequences, steps, width], whose results do not depend on the padding."""
+
+import torch
+from torch import Tensor, nn
+
+
+class BidirectionalLSTM(nn.Module):
+    """Reverses each sequence within its own length. A packed sequence would do, but has no fast kernel on a CPU."""
+
+    def __init__(self, inputs: int, width_per_direction: int) -> None:
+        super().__init__()
+        self.ahead = nn.LSTM(inputs, width_per_direction, batch_first=True)
+        self.back = nn.LSTM(inputs, width_per_direction, batch_first=True)
+
+    def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
+        if states.is_cuda and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != torch.float16:
+            with torch.autocast("cuda", enabled=False):  # cuDNN would take float16, whose gradients nothing scales here
+                return self.forward(states.float(), lengths)
+        steps = torch.arange(states.shape[1], device=states.device)
+        mirror = (lengths[:, None] - 1 - steps) % len(steps)
+        return torch.cat([self.ahead(states)[0], take(self.back(take(states, mirror))[0], mirror)], -1)
+
+
+class SequenceDropout(nn.Module):
+    """Drops the same units at every step of a sequence (Gal and Ghahramani, 2016), which also takes far fewer draws."""
+
+    def __init__(self, share: float) -> None:
+        super().__init__()
+        self.share = share
+
+    def forward(self, states: Tensor) -> Tensor:
+        if not self.training or not self.share:
+            return states
+        return states * nn.functional.dropout(states.new_ones(len(states), 1, states.shape[2]), self.share)
+
+
+def take(states: Tensor, steps: Tensor) -> Tensor:
+    """Each sequence's states at its own `steps`, which is [sequences, any number]."""
+    starts = torch.arange(len(states), device=states.device)[:, None] * states.shape[1]
+    return states.flatten(0, 1).index_select(0, (steps + starts).flatten()).unflatten(0, steps.shape)

@@ -1,0 +1,171 @@
+"""What a command line means by a sweep: its jobs' arguments, its own `sweep.*` keys, and its folder."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.utils import setup_globals
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from koja.config.compose import Request
+from koja.config.overrides import PATH_KEYS, Override, key_of, parse, parse_sweep
+from koja.errors import InputError, check_counts, suggest
+from koja.runs.folder import FORMAT, SWEEP_FILE, read_versioned_json
+from koja.system.display import command, expand, short
+from koja.system.files import write_text
+
+_ALIASES = {"hydra.sweeper.n_trials": "sweep.trials", "hydra.launcher.n_jobs": "sweep.parallel"}
+_LAUNCHERS = ("local", "slurm", "submitit_local")
+_WHERE = ("sweep.parallel", "sweep.launcher", "sweep.slurm")
+"""These belong to a machine, and could name commands to run, so they are never taken from a folder."""
+
+
+@dataclass
+class Settings:
+    trials: int | None = None
+    prune: bool = True
+    share_stage1: bool = False
+    parallel: int | None = None
+    launcher: str = "local"
+    slurm: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, overrides: Sequence[Override]) -> "Settings":
+        settings, known = cls(), [f"sweep.{own.name}" for own in fields(cls)]
+        for override in overrides:
+            if override.key.startswith("sweep.slurm."):
+                settings.slurm[override.key.removeprefix("sweep.slurm.")] = override.value
+            elif override.key in known and override.key != "sweep.slurm":
+                setattr(settings, override.key.removeprefix("sweep."), override.value)
+            else:
+                raise InputError(f"There is no key {override.key}.{suggest(override.key, known)}")
+        counts = {"trials": settings.trials, "parallel": settings.parallel}
+        check_counts("sweep", **{name: value for name, value in counts.items() if value is not None})
+        if not isinstance(settings.prune, bool) or not isinstance(settings.share_stage1, bool):
+            raise InputError("sweep.prune and sweep.share_stage1 must be true or false.")
+        if settings.launcher not in _LAUNCHERS:
+            raise InputError(
+                f"There is no sweep.launcher={settings.launcher}.{suggest(str(settings.launcher), _LAUNCHERS)}"
+            )
+        return settings
+
+
+@dataclass
+class Definition:
+    by_key: dict[str, str]
+    """Every argument."""
+    config_dir: Path | None
+    folder: Path | None
+    is_stored: bool
+    """Whether some arguments came from the folder, which may be a stranger's."""
+
+    @classmethod
+    def of(cls, typed: Sequence[str], config_dir: Path | None) -> "Definition":
+        by_key = _by_key(typed)
+        if "sweep" in by_key:
+            by_key = _by_key(_preset(str(parse(by_key.pop("sweep")).value), config_dir)) | by_key
+        if "run_dir" in by_key:
+            raise InputError("A sweep's folder is hydra.sweep.dir=, and each job gets a run_dir within it.")
+        places = [parse(by_key.pop(key)).value if key in by_key else None for key in ("resume", "hydra.sweep.dir")]
+        resumed, chosen = (None if place is None else expand(_resolved(str(place))).absolute() for place in places)
+        if resumed is None:
+            return cls(by_key, config_dir, chosen, is_stored=False)
+        if not (resumed / SWEEP_FILE).is_file() or chosen not in (None, resumed):
+            raise InputError(f"With -m, resume= is a sweep's own folder, which has a {SWEEP_FILE}; got {resumed}.")
+        return cls(_stored_arguments(resumed) | by_key, config_dir, resumed, is_stored=True)
+
+    @property
+    def arguments(self) -> list[str]:
+        """The jobs'."""
+        return [text for key, text in self.by_key.items() if not key.startswith("sweep.")]
+
+    @cached_property
+    def settings(self) -> Settings:
+        own = ((key, text) for key, text in self.by_key.items() if key.startswith("sweep."))
+        return Settings.of([replace(parse(text), key=key) for key, text in own])
+
+    def values(self, argument: str) -> list[Override]:
+        return parse_sweep(argument, options=Request(config_dir=self.config_dir).options)
+
+    def record(self) -> dict[str, Any]:
+        return {"arguments": [text for key, text in self.by_key.items() if not key.startswith(_WHERE)]}
+
+    def resume_command(self, folder: Path) -> str:
+        where = [text for key, text in self.by_key.items() if key.startswith(_WHERE)]
+        flags = [] if self.config_dir is None else ["--config-dir", self.config_dir]
+        return command("train", *flags, f"resume={short(folder)}", *where)
+
+
+class Ledger:
+    """`sweep.json`. The runs themselves say how far each job is."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / SWEEP_FILE
+        self.content: dict[str, Any] = read_versioned_json(self._file) if self._file.exists() else {"format": FORMAT}
+        self.content.setdefault("jobs", {})
+
+    def update(self, **changes: Any) -> None:
+        if self._file.exists() and self.content | changes == self.content:
+            return
+        self.content |= changes
+        write_text(self._file, json.dumps(self.content, indent=2, ensure_ascii=False) + "\n")
+
+
+def _by_key(arguments: Sequence[str]) -> dict[str, str]:
+    """Of two for one key, the later wins. Paths become absolute, so that the sweep resumes from any folder."""
+    found = {}
+    for text in arguments:
+        key = _ALIASES.get(key_of(text), key_of(text))
+        if key in PATH_KEYS and key not in ("resume", "hydra.sweep.dir") and "=" in text:
+            text = f"{text.partition('=')[0]}={','.join(map(_anchored, parse_sweep(text)))}"
+        found[key] = text
+    return found
+
+
+def _resolved(folder: str) -> str:
+    """As in `outputs/${now:%F}`."""
+    setup_globals()
+    try:
+        return str(OmegaConf.create({"folder": folder}).folder)
+    except OmegaConfBaseException as error:
+        raise InputError(f"A sweep's folder cannot depend on a job's config: {folder}") from error
+
+
+def _anchored(override: Override) -> str:
+    value = override.value
+    if isinstance(value, str) and value not in ("", "last") and "://" not in value and "${" not in value:
+        value = os.path.abspath(expand(value))  # noqa: PTH100 (keeps links as typed)
+    return replace(override, value=value).quoted_value()
+
+
+def _preset(name: str, config_dir: Path | None) -> list[str]:
+    request = Request(config_dir=config_dir)
+    if name not in request.options("sweep"):
+        raise InputError(f"There is no sweep={name}.{suggest(name, request.options('sweep'))}")
+    file = next(own for folder in reversed(request.folders()) if (own := folder / "sweep" / f"{name}.yaml").is_file())
+    try:
+        return _checked(yaml.safe_load(file.read_bytes()), file)
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read {file}: {error}") from error
+
+
+def _stored_arguments(folder: Path) -> dict[str, str]:
+    stored = _by_key(_checked(Ledger(folder).content.get("arguments"), folder / SWEEP_FILE))
+    for key, text in stored.items():
+        if "${" in text or key.startswith(_WHERE) or key in ("run_dir", "resume"):
+            raise InputError(
+                f"{folder / SWEEP_FILE} holds {text!r}, which only you may type. Repeat the first command."
+            )
+    return stored
+
+
+def _checked(arguments: Any, file: Path) -> list[str]:
+    if not isinstance(arguments, list) or not all(isinstance(own, str) for own in arguments):
+        raise InputError(f"{file} must have a list of arguments, each as it would be typed.")
+    return arguments

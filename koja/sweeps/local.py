@@ -1,0 +1,63 @@
+"""Jobs as children of the sweep's process, each with its share of this machine."""
+
+import multiprocessing
+import os
+import signal
+import sys
+from importlib import import_module
+from typing import Any
+
+from koja.sweeps.jobs import Job, run_job
+from koja.system.processes import STOP_SIGNALS
+
+
+class LocalJob:
+    def __init__(self, process: Any) -> None:
+        self._process = process
+
+    def exit_code(self) -> int | None:
+        return self._process.exitcode
+
+    def stop(self) -> None:
+        """By SIGTERM whatever the sweep got: a Ctrl-C has reached the job already, and a second would cut its save."""
+        self._process.terminate()
+
+
+class Local:
+    """
+    Args:
+        cores: Each job's, or None for a run's usual threads.
+    """
+
+    poll_seconds = 0.02
+
+    def __init__(self, slots: int, cores: int | None) -> None:
+        self.slots, self._cores = slots, cores
+
+    def start(self, job: Job, slot: int) -> LocalJob:
+        # A fork need not import Lightning again. It is safe because this process computes nothing, on any device.
+        import_module("koja.launch.supervisor")
+        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        arguments = job, self._cores, self._environment(job, slot)
+        process = context.Process(target=run_job, args=arguments, kwargs={"is_alone": self.slots == 1})
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the job has handlers of its own
+        try:
+            process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return LocalJob(process)
+
+    def _environment(self, job: Job, slot: int) -> dict[str, str]:
+        if self.slots == 1 or job.config is None or job.config["trainer"]["accelerator"] == "cpu":
+            return {}
+        import torch
+
+        count = torch.cuda.device_count()  # through NVML, which leaves CUDA untouched for the forks
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(share_of(visible, slot, self.slots))} if count else {}
+
+
+def share_of(devices: list[str], slot: int, slots: int) -> list[str]:
+    """Equal shares, so that a job's result does not depend on its slot. With too few, slots take turns at them."""
+    size = len(devices) // slots
+    return devices[slot * size : (slot + 1) * size] if size else [devices[slot % len(devices)]]

@@ -1,0 +1,69 @@
+"""Progress and warnings go to standard error and, once a run has a folder, to its train.log."""
+
+import logging
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from koja.system.files import open_own
+
+
+class _Console(logging.Handler):
+    label = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        with suppress(OSError):  # a closed terminal or pipe must not stop a run
+            # Looked up each time, since the progress bar swaps sys.stderr to keep itself at the bottom.
+            print(f"{self.label}{prefix}{self.format(record)}\n", end="", file=sys.stderr, flush=True)
+
+
+class _RunLog(logging.Handler):
+    """Holds its lines back until there is a folder: a refused config creates none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self.descriptor: int | None = None
+        self.pending: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.pending.append(self.format(record) + "\n")
+        self.flush()
+
+    def flush(self) -> None:
+        if self.descriptor is not None and self.pending:
+            lines, self.pending = self.pending, []
+            with suppress(OSError):  # on a full disk, the save that follows reports it
+                os.write(self.descriptor, "".join(lines).encode(errors="backslashreplace"))
+
+
+_console = _Console(logging.INFO)
+_run_log = _RunLog()
+
+
+def start() -> None:
+    logging.getLogger().addHandler(_console)
+    logging.getLogger().addHandler(_run_log)
+    logging.getLogger("koja").setLevel(logging.DEBUG)
+
+
+def start_afresh(label: str) -> None:
+    """For a sweep's job, whose log is not the sweep's. `label` tells its lines from those of jobs beside it."""
+    _run_log.pending.clear()
+    _console.label = f"[{label}] " if label else ""
+
+
+def keep_quiet() -> None:
+    """For ranks other than 0, which would repeat what it says."""
+    _console.setLevel(logging.ERROR)
+    logging.getLogger().removeHandler(_run_log)
+
+
+def write_to(path: Path, *, backlog: bool = True) -> None:
+    if _run_log.descriptor is None:
+        _run_log.descriptor = open_own(path, os.O_WRONLY | os.O_APPEND)
+        if not backlog:
+            _run_log.pending.clear()
+        _run_log.flush()

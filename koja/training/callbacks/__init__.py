@@ -1,0 +1,1 @@
+"""What happens between steps: validating, logging, saving, reporting and stopping."""

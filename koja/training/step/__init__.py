@@ -1,0 +1,1 @@
+"""One training step: micro-batches, forward, backward, the sum over ranks, and the optimiser."""

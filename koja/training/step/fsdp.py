@@ -1,0 +1,149 @@
+"""`trainer=fsdp`: torch's `fully_shard`, with a way back to a plain module for validating, exporting and saving."""
+
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+
+from koja.errors import InputError
+from koja.training.step.strategy import DistributedStepping
+
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+_Form = tuple[type, dict[str, Any]]
+"""All that `fully_shard` changes in a module, but for its weights: its class, its hooks and its `training_step`."""
+
+
+class Shards:
+    """Cuts a module's weights among the ranks. They are gathered for one micro-batch at a time.
+
+    A layer that defines `blocks_to_shard()` has each of those gathered only while it runs, which saves the most
+    memory. Every micro-batch must then run each block equally often.
+    """
+
+    def __init__(self, module: LightningModule, ranks: int, device: torch.device) -> None:
+        if not module.automatic_optimization:
+            raise InputError("trainer.strategy=fsdp needs automatic optimisation. Use trainer=ddp for this model.")
+        self.module = module
+        for layer in module.modules():
+            if isinstance(layer, nn.RNNBase):  # cuDNN would move its weights out of the memory that FSDP fills
+                vars(layer)["flatten_parameters"] = lambda: None
+        blocks = [block for layer in module.modules() for block in getattr(layer, "blocks_to_shard", list)()]
+        self._units: list[Any] = [*blocks, module]
+        self._plain_forms = [_form_of(unit) for unit in self._units]
+        mesh = init_device_mesh(device.type, (ranks,))
+        for unit in self._units:
+            try:
+                fully_shard(unit, mesh=mesh)
+            except (ValueError, NotImplementedError) as error:
+                raise InputError(f"trainer.strategy=fsdp cannot shard this model: {error}") from error
+            unit.set_force_sum_reduction_for_comms(True)
+            unit.set_gradient_divide_factor(1.0)  # losses are weighted by records already
+            if hasattr(unit, "set_reduce_scatter_unused_params"):  # in newer versions of torch
+                unit.set_reduce_scatter_unused_params(True)
+        register_fsdp_forward_method(module, "training_step")
+        self._sharded_forms = [_form_of(unit) for unit in self._units]
+        self._slices: list[tuple[nn.Module, str, Any]] = [
+            (layer, name, weight)
+            for layer in module.modules()
+            for name, weight in layer.named_parameters(recurse=False, remove_duplicate=False)
+        ]
+        self.is_whole = False
+
+    def join(self) -> None:
+        """Give every rank the plain module, so that each can use it alone. All ranks must call it."""
+        joined: dict[Tensor, nn.Parameter] = {}
+        for layer, name, weight in self._slices:
+            if weight not in joined:
+                joined[weight] = nn.Parameter(weight.detach().full_tensor(), weight.requires_grad)
+            setattr(layer, name, joined[weight])
+        self._set_forms(self._plain_forms)
+        self.is_whole = True
+
+    def part(self) -> None:
+        for layer, name, weight in self._slices:
+            setattr(layer, name, weight)
+        self._set_forms(self._sharded_forms)
+        self.is_whole = False
+
+    def _set_forms(self, forms: list[_Form]) -> None:
+        for unit, (kind, attributes) in zip(self._units, forms, strict=True):
+            unit.__class__ = kind
+            vars(unit).pop("training_step", None)
+            vars(unit).update(attributes)
+
+
+def _form_of(unit: nn.Module) -> _Form:
+    attributes = {name: vars(unit)[name].copy() for name in _HOOK_TABLES}
+    return type(unit), attributes | {name: own for name, own in vars(unit).items() if name == "training_step"}
+
+
+class ShardedStepping(DistributedStepping):
+    """Its checkpoints hold whole tensors, as any other run's do, so they load on any number of devices."""
+
+    shards: Shards | None = None
+
+    def configure_ddp(self) -> None:
+        super().configure_ddp()
+        assert self.lightning_module is not None
+        self.shards = Shards(self.lightning_module, self.world_size, self.root_device)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self._for_saving(super().lightning_module_state_dict())
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        stored: dict[str, Any] = super().optimizer_state(optimizer)
+        return stored | {"state": {place: self._for_saving(own) for place, own in stored["state"].items()}}
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        for optimizer, stored in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            for place, state in stored["state"].items():
+                state.update({name: _slice_like(weights[place], value) for name, value in state.items()})
+            optimizer.load_state_dict(stored)
+
+    def on_validation_end(self) -> None:
+        """The last of the hooks of that name."""
+        assert self.shards is not None
+        self.shards.part()
+
+    def teardown(self) -> None:
+        self.optimizers = []  # slices cannot move to the CPU on their own
+        if self.shards is None or self.shards.is_whole:
+            super().teardown()
+
+    def _for_saving(self, state: dict[str, Any]) -> dict[str, Any]:
+        """One tensor at a time, and kept by rank 0 alone."""
+        saved = state.copy()
+        for name, value in state.items():
+            if isinstance(value, DTensor):
+                joined = value.full_tensor()
+                saved[name] = joined.to("cpu", copy=True) if self.is_global_zero else None
+        if hasattr(state, "_metadata"):  # the layers' versions
+            saved._metadata = state._metadata  # type: ignore[attr-defined]
+        return saved
+
+
+def _slice_like(weight: Any, value: Any) -> Any:
+    if not isinstance(value, Tensor) or value.shape != weight.shape:
+        return value
+    return distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None).clone()
+
+
+class JoinShards(Callback):
+    """Ranks validate different numbers of batches, and rank 0 exports alone, so both need the whole module."""
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        _shards(trainer).join()
+
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        _shards(trainer).join()
+
+
+def _shards(trainer: Trainer) -> Shards:
+    assert isinstance(trainer.strategy, ShardedStepping) and trainer.strategy.shards is not None
+    return trainer.strategy.shards

@@ -1,0 +1,146 @@
+"""Adds a step's micro-batch gradients over all ranks.
+
+DistributedDataParallel is not used for this. It averages over ranks rather than records, needs every rank to run a
+backward pass, and re-lays its buckets after a process's first step, so that with three ranks or more a resumed run
+adds in another order than the unbroken one. Here the layout depends only on which parameters have gradients.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Parameter
+
+from koja.distributed.ordered_sum import OrderedSum, Row, pack, unpack
+from koja.distributed.ranks import Ranks
+from koja.errors import InputError
+
+Gradients = dict[int, Tensor]
+"""By the parameter's place in the module. A parameter that took no part is absent, and its `.grad` stays None."""
+_BUCKET_ELEMENTS = 2**23
+
+
+class Note(NamedTuple):
+    terms: int
+    used: list[int]
+
+
+def take_gradients(parameters: Sequence[Parameter]) -> Gradients:
+    taken = {place: gradient for place, own in enumerate(parameters) if (gradient := own.grad) is not None}
+    for place in taken:
+        parameters[place].grad = None
+    return taken
+
+
+def give_gradients(parameters: Sequence[Parameter], gradients: Gradients) -> None:
+    for place, gradient in gradients.items():
+        present = parameters[place].grad
+        parameters[place].grad = gradient if present is None else present.add_(gradient)
+
+
+def separate_gradients(parameters: Sequence[Parameter]) -> None:
+    """Autograd may give two parameters one piece of memory, as in `a[None] + b[None]`. Adding to one changes both."""
+    storages = set()
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and not gradient.is_sparse:
+            if (storage := gradient.untyped_storage().data_ptr()) in storages:
+                parameter.grad = gradient.clone()
+            storages.add(storage)
+
+
+class GradientSum:
+    """Autograd adds up each rank's micro-batches, and then the ranks' sums are added."""
+
+    def __init__(self, parameters: Sequence[Parameter], ranks: Ranks) -> None:
+        self.parameters = parameters
+        self.ranks = ranks
+        self._add_in_order = OrderedSum(ranks)
+        self._terms: list[Gradients] = []
+
+    def end_micro_batch(self) -> None:
+        pass
+
+    def note(self) -> Note:
+        """Once the micro-batches have run: what the other ranks need to know for `total`."""
+        self._terms = [take_gradients(self.parameters)]
+        return Note(1, list(self._terms[0]))
+
+    def total(self, notes: Sequence[Note]) -> Gradients:
+        terms, self._terms = self._terms, []
+        if self._is_added_up():
+            return terms[0] if terms else {}
+        total: Gradients = {}
+        for bucket in self._buckets(notes):
+            # This rank's own gradients are overwritten, since fresh memory costs more to touch than to fill.
+            targets = {place: self._target(place, terms) for place in bucket}
+            rows = [[self._take(term, place) for place in bucket] for term in terms]
+            self._add(rows, [note.terms for note in notes], list(targets.values()))
+            total |= targets
+        return total
+
+    def _is_added_up(self) -> bool:
+        return self.ranks.size == 1
+
+    def _add(self, rows: Sequence[Row], counts: list[int], out: Row) -> None:
+        if out[0].is_cpu:
+            self._add_in_order(rows, counts, out)
+        else:
+            dist.all_reduce(flat := pack(rows[0]))
+            unpack(flat, out)
+
+    def _buckets(self, notes: Iterable[Note]) -> list[list[int]]:
+        """Parameters of one type that travel together, few enough for the copy to stay small."""
+        buckets: list[list[int]] = []
+        elements = 0
+        for place in sorted({place for note in notes for place in note.used}):
+            parameter = self.parameters[place]
+            if not buckets or elements >= _BUCKET_ELEMENTS or parameter.dtype != self.parameters[buckets[-1][0]].dtype:
+                buckets.append([])
+                elements = 0
+            buckets[-1].append(place)
+            elements += parameter.numel()
+        return buckets
+
+    def _target(self, place: int, terms: list[Gradients]) -> Tensor:
+        """With the strides that autograd would give, so that a norm over it is the same too."""
+        return _dense(terms[0][place]) if terms and place in terms[0] else torch.empty_like(self.parameters[place])
+
+    def _take(self, term: Gradients, place: int) -> Tensor:
+        return _dense(term.pop(place)) if place in term else torch.zeros_like(self.parameters[place])
+
+
+class ShardedGradientSum(GradientSum):
+    """Each backward pass has added up the ranks already, and left each its slice."""
+
+    def _is_added_up(self) -> bool:
+        return True
+
+
+class OrderedGradientSum(GradientSum):
+    """((0 + g0) + g1) + ... in micro-batch order, whichever ranks computed them.
+
+    A rank therefore holds one copy of the gradient for each of its micro-batches; a lone process holds two in all.
+    """
+
+    def end_micro_batch(self) -> None:
+        gradients = take_gradients(self.parameters)
+        if self.ranks.size > 1:
+            self._terms.append(gradients)
+            return
+        running = self._terms[0] if self._terms else {}
+        # Adding to zero turns -0.0 into 0.0, as it does between ranks.
+        self._terms = [running | {place: _dense(own).add_(running.get(place, 0.0)) for place, own in gradients.items()}]
+
+    def note(self) -> Note:
+        return Note(len(self._terms), [*{place for term in self._terms for place in term}])
+
+    def _add(self, rows: Sequence[Row], counts: list[int], out: Row) -> None:
+        self._add_in_order(rows, counts, out)
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    if gradient.is_sparse:
+        raise InputError("Sparse gradients cannot be added across ranks or under bitwise. Use sparse=False.")
+    return gradient
