@@ -1,11 +1,10 @@
 """Kill a run at any moment, resume it on any number of devices, get the same model."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from koja.contract import RunContext
     from koja.data.adapters import FromDataModule, FromDatasets
     from koja.data.module import DataReport, ScheduledDataModule
     from koja.data.schedule import EpochSchedule, Schedule, ShuffledSchedule
@@ -22,6 +21,7 @@ __all__ = [
     "FromDataModule",
     "FromDatasets",
     "InputError",
+    "RunContext",
     "Schedule",
     "ScheduledAdamW",
     "ScheduledDataModule",
@@ -32,25 +32,22 @@ __all__ = [
     "load",
 ]
 
-# Imported on first use, so that `koja --help` and inference do not pay for Lightning.
-_HOMES = {
-    "DataReport": "koja.data.module",
-    "EpochSchedule": "koja.data.schedule",
-    "FromDataModule": "koja.data.adapters",
-    "FromDatasets": "koja.data.adapters",
-    "InputError": "koja.errors",
-    "Schedule": "koja.data.schedule",
-    "ScheduledAdamW": "koja.models.optim",
-    "ScheduledDataModule": "koja.data.module",
-    "ShuffledSchedule": "koja.data.schedule",
-    "Step": "koja.data.step",
-    "TextDataset": "koja.readers.texts.dataset",
-    "gather": "koja.data.step",
-    "load": "koja.runs.model",
+# A name is imported when it is first used, so that `koja --help` and inference need not wait for Lightning.
+_NAMES_BY_MODULE = {
+    "koja.contract": ["RunContext"],
+    "koja.data.adapters": ["FromDataModule", "FromDatasets"],
+    "koja.data.module": ["DataReport", "ScheduledDataModule"],
+    "koja.data.schedule": ["EpochSchedule", "Schedule", "ShuffledSchedule"],
+    "koja.data.step": ["Step", "gather"],
+    "koja.errors": ["InputError"],
+    "koja.models.optim": ["ScheduledAdamW"],
+    "koja.readers.texts.dataset": ["TextDataset"],
+    "koja.runs.model": ["load"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'koja' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'koja' has no attribute {name!r}")

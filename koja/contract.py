@@ -1,1 +1,109 @@
-"""What a module, a network, a layer and a data module may offer koja, and what koja hands them."""
+"""What a module, a network, a layer and a data module may offer koja, and what koja hands to them.
+
+Every offer is optional, so an ordinary LightningModule needs no base class. The core looks these names up only here.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypedDict
+
+from koja.views import Section
+
+
+@dataclass(frozen=True)
+class _Offer:
+    @classmethod
+    def of(cls, owner: object) -> Self:
+        """Read what `owner`, an object or its class, defines. Whatever it lacks gets its default."""
+        return cls(**{entry.name: getattr(owner, entry.name) for entry in fields(cls) if hasattr(owner, entry.name)})
+
+
+@dataclass(frozen=True)
+class ModuleOffer(_Offer):
+    """What a LightningModule may define."""
+
+    main_metric: str = "val/loss"
+    """The logged value by which checkpoints and runs are ranked."""
+    higher_is_better: bool = False
+    expects: str | None = None
+    """If this is set, a data module is refused unless its `provides` is the same."""
+    view: Callable[[Any], list[Section]] | None = None
+    """`view(data)` returns sections for the run's report."""
+    showcase: Callable[[Any, str], str] | None = None
+    """`showcase(data, run)` returns the text to print when the run finishes."""
+    evaluate: Callable[..., dict[str, Any]] | None = None
+    """`evaluate(data, is_training_data)` returns what `koja evaluate` prints. It may also take a `folder` for files."""
+
+
+@dataclass(frozen=True)
+class NetworkOffer(_Offer):
+    """What the exported network may define. That is `model.network` if the config has one, and else the module."""
+
+    save_files: Callable[[Path], None] | None = None
+    """`save_files(folder)` writes files beside the weights, such as a tokenizer."""
+
+
+@dataclass(frozen=True)
+class LayerOffer(_Offer):
+    """What any `nn.Module` within the model may define."""
+
+    is_pretrained: bool = False
+    """Set this if the constructor loads the layer's frozen weights, so that checkpoints can leave them out."""
+    merged_buffers: Mapping[str, str] = field(default_factory=dict)
+    """For each buffer that a forward pass changes, the rule that merges the changes of several micro-batches."""
+    blocks_to_shard: Callable[[], Sequence[Any]] = list
+    """`blocks_to_shard()` returns the submodules whose weights FSDP gathers only while they run."""
+
+
+class DataOffer:
+    """What a data module may declare. `ScheduledDataModule` inherits this, and has the methods that it may define."""
+
+    provides: ClassVar[str | None] = None
+    """What a batch holds, in words, for a module's `expects` to be compared with."""
+    loads_without_sums: ClassVar[bool] = False
+    """Set this if `load` gives the same bytes with any number of threads. Otherwise koja runs `load` on one thread,
+    which costs time, because changing the thread count clears torch's caches."""
+    path_keys: ClassVar[Sequence[str]] = ("path", "train_path", "dev_path", "test_path")
+    """The arguments that are paths. koja stores them as absolute paths, and lets them change when a run resumes."""
+    keys_that_may_change: ClassVar[Sequence[str]] = ("encoding*", "*_column", "*.file", "*.table", "*.version")
+    """Glob patterns of other arguments that may change on resume, because the fingerprint covers all their effect on
+    training. What a subclass declares, here and in `path_keys`, counts in addition to these usual names."""
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """All that a run tells a data module. The defaults suit one that is used outside a run."""
+
+    seed: int = 0
+    pins: Mapping[str, Any] = field(default_factory=dict)
+    """What the data module's `pins()` returned when the run began. It is empty in a new run."""
+    max_ticks: int | None = None
+    max_epochs: float | None = None
+    first_step: int = 0
+    """The step at which training starts or resumes."""
+    limit_val_batches: int | float | None = None
+    """A number or a share of the validation batches, counted over all ranks."""
+    evens_out_ranks: bool = False
+    """Whether every rank must run as many micro-batches as the busiest one, as FSDP requires."""
+
+
+class ConstructorArguments(TypedDict, total=False):
+    """What koja passes to a constructor that has a parameter of the same name."""
+
+    spec: dict[str, Any]
+    """A module or network gets the data module's `spec()`."""
+    network: Any
+    """A module gets the network that was built from `model.network`."""
+    stage1: Any
+    """A second stage's network gets the first stage's."""
+    saved_files: Path | None
+    """A network gets the folder that `save_files` wrote when it is loaded, and None when it is trained."""
+
+
+def call_evaluate(evaluate: Callable[..., Any], data: Any, is_training_data: bool, folder: Path) -> dict[str, Any]:
+    """Call a module's `evaluate` in whichever of its two forms it has."""
+    if "folder" in inspect.signature(evaluate).parameters:
+        return evaluate(data, is_training_data, folder=folder)
+    return evaluate(data, is_training_data)

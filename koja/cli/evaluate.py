@@ -1,3 +1,5 @@
+"""`koja evaluate` prints the measures of a run's model."""
+
 import json
 import math
 from argparse import ArgumentParser, Namespace
@@ -21,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    find_run(arguments.run)  # a mistyped path need not wait for Lightning
+    find_run(arguments.run)  # Refusing a mistyped path need not wait for Lightning's import.
     Request(config_dir=arguments.config_dir).make_recipe_importable()
     from koja.training.evaluation import evaluate
 

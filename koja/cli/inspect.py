@@ -1,3 +1,5 @@
+"""`koja inspect` shows the data that a run would train on."""
+
 from argparse import Namespace
 
 from koja.cli.printing import print_facts
@@ -10,13 +12,14 @@ add_arguments = add_config_arguments
 def run(arguments: Namespace) -> int:
     plan = make_plan(request_of(arguments))
     plan.check_trust()
-    from koja.training.stages import check_stages, open_stages
+    from koja.training.checks import check_stages
+    from koja.training.stage import open_stages
 
     check_stages(plan.config)
     stages = open_stages(plan.config)
     report = stages[-1].data.report()
     budgets = {
-        stage.key("budget"): f"{stage.last_tick - stage.first_tick:,} ticks in {stage.steps:,} steps"
+        stage.config.key("budget"): f"{stage.last_tick - stage.first_tick:,} ticks in {stage.steps:,} steps"
         for stage in stages
     }
     print_facts({**report.facts, **budgets, "fingerprint": stages[-1].data.fingerprint()})

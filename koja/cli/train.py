@@ -1,3 +1,5 @@
+"""`koja train` trains a run or a sweep, or goes on with one."""
+
 import os
 from argparse import ArgumentParser, Namespace
 
@@ -7,6 +9,7 @@ from koja.config.plan import make_plan
 from koja.launch.train import train
 from koja.runs.folder import SWEEP_FILE, to_yaml
 from koja.system.display import expand
+from koja.system.processes import limit_spinning
 
 
 def add_config_dir(parser: ArgumentParser) -> None:
@@ -31,7 +34,7 @@ def add_config_arguments(parser: ArgumentParser) -> None:
 
 
 def request_of(arguments: Namespace) -> Request:
-    """Of a sweep, its first job."""
+    """Return what the arguments ask for, which for a sweep is its first job."""
     if not _is_sweep(arguments):
         return Request([*map(parse, arguments.overrides)], arguments.config_dir)
     from koja.sweeps import first_request
@@ -41,7 +44,7 @@ def request_of(arguments: Namespace) -> Request:
 
 def _is_sweep(arguments: Namespace) -> bool:
     resumed = [parse(text).value for text in arguments.overrides if key_of(text) == "resume"]
-    resumes_one = any(os.path.isfile(expand(str(folder)) / SWEEP_FILE) for folder in resumed)  # noqa: PTH113 (never raises)
+    resumes_one = any(os.path.isfile(expand(str(folder)) / SWEEP_FILE) for folder in resumed)  # noqa: PTH113 (Path.is_file can raise)
     return arguments.multirun or resumes_one or "sweep" in map(key_of, arguments.overrides)
 
 
@@ -52,6 +55,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    limit_spinning()
     if arguments.cfg:
         print(to_yaml(make_plan(request_of(arguments)).config), end="")
         return 0

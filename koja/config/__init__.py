@@ -1,1 +1,1 @@
-"""From a command line to a checked config, and to a plan of what to run. Importing these does not import torch."""
+"""Turns a command line into a checked config and a plan of what to run, without waiting for torch's import."""

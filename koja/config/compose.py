@@ -1,7 +1,6 @@
-"""Compose a command line into one plain, resolved config. Nothing here imports torch."""
+"""Composes a command line into one plain, resolved config."""
 
 import copy
-import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,14 +13,13 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from koja.config.overrides import PATH_KEYS, SPLIT_KEYS, Override, apply
-from koja.config.schema import check_settings, may_change, refuse_replaced_key, refuse_template_key
-from koja.config.stray_keys import refuse_stray_keys
+from koja.config.changes import may_always_change
+from koja.config.overrides import Override, apply
+from koja.config.paths import anchor_paths
+from koja.config.schema import check_settings, refuse_replaced_key, refuse_stray_keys, refuse_template_key
+from koja.config.stages import Config, sections
 from koja.errors import InputError, suggest
-from koja.runs.folder import check_resolved, find_run
-from koja.system.display import expand
-
-Config = dict[str, Any]
+from koja.runs.folder import check_resolved
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -35,6 +33,8 @@ class Request:
 
     overrides: Sequence[Override] = ()
     config_dir: Path | None = None
+    is_stored: bool = False
+    """Whether some of it was read from a sweep's folder, which may be a stranger's."""
 
     def value(self, key: str) -> Any:
         return next((override.value for override in reversed(self.overrides) if override.key == key), None)
@@ -43,7 +43,7 @@ class Request:
         return sorted({path.stem for folder in self.folders() for path in (folder / group).glob("*.yaml")})
 
     def make_recipe_importable(self) -> None:
-        """A user's recipe may lie in `--config-dir`, beside it, or in the current folder."""
+        """Let Python import a user's recipe, which may lie in `--config-dir`, beside it, or in the current folder."""
         if self.config_dir is None:
             return
         if not self.config_dir.is_dir():
@@ -52,12 +52,12 @@ class Request:
         sys.path += [folder for folder in folders if folder not in sys.path]
 
     def compose(self) -> Config:
-        return self._finish(self.compose_groups())
+        return self._finish(self.compose_groups(), is_stored=self.is_stored)
 
-    def amend(self, stored: Config) -> Config:
-        """A stored run's config with what the user typed on top. Choices that it already made change nothing."""
+    def apply_to(self, stored: Config) -> Config:
+        """Return a stored run's config with what the user typed on top. Choices that it already made change nothing."""
         config = copy.deepcopy(stored)
-        for choice in self._choices():
+        for choice in self.choices():
             if stored["choices"].get(choice.key) == choice.value:
                 continue
             if choice.key not in _GROUPS_THAT_MAY_CHANGE:
@@ -66,17 +66,17 @@ class Request:
                     f"and cannot be resumed with {choice.key}={choice.value}."
                 )
             group = Request([choice], self.config_dir).compose_groups()[choice.key]
-            if choice.key == "trainer":  # a run moves to other devices with its precision and clipping
-                group = config["trainer"] | {key: own for key, own in group.items() if may_change(f"trainer.{key}")}
+            if choice.key == "trainer":  # A run keeps its precision and clipping when it moves to other devices.
+                group = config["trainer"] | {key: group[key] for key in group if may_always_change(f"trainer.{key}")}
             config[choice.key] = group
             config["choices"][choice.key] = choice.value
-        return self._finish(config)
+        return self._finish(config, is_stored=True)
 
     def folders(self) -> list[Path]:
         return [CONF] if self.config_dir is None else [CONF, self.config_dir]
 
-    def _choices(self) -> list[Override]:
-        """The overrides that pick a file from a group, such as `data=stage2`."""
+    def choices(self) -> list[Override]:
+        """Return the overrides that pick a file from a group, such as `data=stage2`."""
         return [
             override
             for override in self.overrides
@@ -84,20 +84,20 @@ class Request:
         ]
 
     def compose_groups(self) -> Config:
-        """The chosen files alone: no typed value is applied, and nothing is resolved."""
+        """Compose the chosen files alone. No typed value is applied, and nothing is resolved."""
         arguments = []
-        for choice in self._choices():
+        for choice in self.choices():
             options = self.options(choice.key.partition("@")[0])
             if choice.action == "delete" or choice.value is None:
                 arguments.append(f"~{choice.key}" if choice.key != "experiment" else "")
             elif not all(str(name) in options for name in _as_list(choice.value)):
-                advice = suggest(str(choice.value), options) + " For your own files, give --config-dir." * (
-                    self.config_dir is None
+                advice = " For your own files, give --config-dir." if self.config_dir is None else ""
+                raise InputError(
+                    f"There is no {choice.key}={choice.value}.{suggest(str(choice.value), options)}{advice}"
                 )
-                raise InputError(f"There is no {choice.key}={choice.value}.{advice}")
             else:
                 is_new = choice.action == "add" and not (CONF / choice.key).is_dir()
-                arguments.append(f"{'+' * is_new}{choice.key}={choice.value!r}")
+                arguments.append(f"{'+' if is_new else ''}{choice.key}={choice.value!r}")
         if self.config_dir is not None:
             escaped = str(self.config_dir).replace("'", "\\'")
             arguments.append(f"hydra.searchpath=['file://{escaped}']")
@@ -105,7 +105,7 @@ class Request:
             with initialize_config_dir(str(CONF), version_base="1.3"):
                 composed = compose("train", list(filter(None, arguments)), return_hydra_config=True)
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-            advice = " koja has no such group: delete that line." * ("No match in the defaults list" in str(error))
+            advice = " koja has no such group: delete that line." if "No match in the defaults" in str(error) else ""
             raise InputError(f"Cannot compose the config: {error}{advice}") from error
         config: Any = OmegaConf.to_container(composed)
         made = config.pop("hydra")["runtime"]["choices"]
@@ -113,8 +113,8 @@ class Request:
         refuse_stray_keys(config)
         return config
 
-    def _finish(self, config: Config) -> Config:
-        choices = self._choices()
+    def _finish(self, config: Config, *, is_stored: bool) -> Config:
+        choices = self.choices()
         values = [override for override in self.overrides if override not in choices]
         for override in values:
             refuse_replaced_key(override.key)
@@ -132,14 +132,9 @@ class Request:
             ) from error
         config = check_resolved(resolved, "The config")
         config["recipe"] = config.get("recipe") or config["choices"].get("data")
-        _anchor_paths(config)
         check_settings(config)
+        anchor_paths(config, is_stored=is_stored)
         return config
-
-
-def first_stage(config: Config) -> Config:
-    """Stage 1 reads the same data as the main stage unless told otherwise."""
-    return {**config["stage1"], "data": config["data"] | config["stage1"]["data"]}
 
 
 def default_threads(config: Config, ranks_here: int, cores: int) -> int:
@@ -151,25 +146,8 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _let_typed_budget_win(config: Config, typed: set[str]) -> None:
-    """A run stops at the first limit that it meets, so a preset's other limit would override the user's."""
-    for prefix, stage in (("", config), ("stage1.", config.get("stage1"))):
-        given = [key for key in BUDGET_KEYS if prefix + key in typed]
-        if given and isinstance(stage, dict):
-            stage.update({key: None for key in BUDGET_KEYS if key not in given})
-
-
-def _anchor_paths(config: Config) -> None:
-    """Make paths absolute, so that a run resumes from any working folder."""
-    for key in PATH_KEYS:
-        *parents, last = key.split(".")
-        node: Any = config
-        for name in parents:
-            node = node.get(name) if isinstance(node, dict) else None
-        value = node.get(last) if isinstance(node, dict) else None
-        if value == "":
-            raise InputError(f"{key} is empty. Give a path, or leave the key out.")
-        if value == "last" and key == "stage1.run":  # this run will be the last soon
-            value = str(find_run(value).path)
-        is_url = key in SPLIT_KEYS and "://" in str(value)
-        if isinstance(value, str) and (value, key) != ("last", "resume") and not is_url:
-            node[last] = os.path.abspath(expand(value))  # noqa: PTH100 (keeps links as typed)
+    """Clear the limit that was not typed. A run stops at the first one it meets, so a preset's could override it."""
+    for stage in sections(config):
+        given = [key for key in BUDGET_KEYS if stage.key(key) in typed]
+        if given and isinstance(stage.values, dict):
+            stage.values.update({key: None for key in BUDGET_KEYS if key not in given})

@@ -1,9 +1,9 @@
-"""Hydra's override grammar, forgiving of values as people type them: non-ASCII text, `~`, parentheses and `=`."""
+"""Parses overrides in Hydra's grammar, and also takes unquoted values with non-ASCII text, `~`, parentheses or `=`."""
 
 import difflib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -12,11 +12,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
+from koja.config.paths import PATH_KEYS
 from koja.errors import InputError, suggest
 from koja.runs.folder import flatten
 
-SPLIT_KEYS = ("data.train_path", "data.dev_path", "data.test_path")
-PATH_KEYS = ("data.path", *SPLIT_KEYS, "run_dir", "resume", "stage1.run", "stage1.data.path", "hydra.sweep.dir")
 MAX_VALUES = 10_000
 MAX_NESTING = 20
 _FUNCTIONS = ("range", "choice", "interval", "glob", "sort", "shuffle", "tag", "int", "float")
@@ -30,10 +29,10 @@ class Override:
     action: Literal["set", "add", "delete"] = "set"
 
     def __str__(self) -> str:
-        """As it could be typed."""
+        """Return the override as it could be typed."""
         if self.action == "delete":
             return f"~{self.key}"
-        head = "+" * (self.action == "add") + self.key
+        head = f"+{self.key}" if self.action == "add" else self.key
         with suppress(InputError):
             if isinstance(self.value, str) and parse_sweep(f"{head}={self.value}") == [self]:
                 return f"{head}={self.value}"
@@ -44,7 +43,7 @@ class Override:
 
 
 class Interval(NamedTuple):
-    """For a search. Its ends are whole only under `int(...)`."""
+    """A range of values for a search to draw from. Its ends are integers only under `int(...)`."""
 
     override: Override
     low: Any
@@ -69,7 +68,7 @@ def parse(argument: str) -> Override:
 def parse_sweep(
     argument: str, *, split_paths: bool = True, options: Callable[[str], list[str]] = lambda group: []
 ) -> list[Override]:
-    """One override for each value that `argument` gives. `options` lists a config group, for `glob`."""
+    """Return one override for each value that `argument` gives. `options` lists a config group, for `glob`."""
     blank, text = _blank(argument), argument.partition("=")[2]
     if blank.action == "delete":
         return [blank]
@@ -89,7 +88,7 @@ def parse_sweep(
 
 
 def _swept(argument: str, parsed: Any) -> list[Any]:
-    """At most one too many. To shuffle a range, Hydra would first write all of it out."""
+    """List a sweep's values, but stop just past the limit. To shuffle a range, Hydra would write all of it out."""
     try:
         in_order = [*itertools.islice(parsed.value().range(), MAX_VALUES + 1)] if parsed.is_range_sweep() else []
         return in_order if len(in_order) > MAX_VALUES else [*parsed.sweep_iterator()]
@@ -116,7 +115,7 @@ def _blank(argument: str) -> Override:
 
 
 def _parsed(argument: str) -> Any:
-    """Hydra's reading of the value, or None if it is to be taken as it was typed."""
+    """Return Hydra's reading of the value, or None if the value is to be taken as it was typed."""
     text = argument.partition("=")[2]
     if key_of(argument) in PATH_KEYS and not text.startswith(("'", '"', "choice(")) and text != "null":
         return None
@@ -134,15 +133,10 @@ def _quoted(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_quoted, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_quoted(own)}" for key, own in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{_quoted(item)}" for key, item in value.items()) + "}"
     if isinstance(value, str):
         return QuotedString(value, Quote.single).with_quotes()
     return "null" if value is None else repr(value).lower()
-
-
-def combinations(arguments: Sequence[str]) -> list[list[Override]]:
-    """The jobs of a sweep: every combination of the arguments' values."""
-    return [list(job) for job in itertools.product(*map(parse_sweep, arguments))]
 
 
 def apply(config: dict[str, Any], override: Override) -> None:
@@ -166,7 +160,7 @@ def apply(config: dict[str, Any], override: Override) -> None:
 
 
 def _place(config: dict[str, Any], node: Any, name: str, override: Override, parents: list[str]) -> Any:
-    """The key or index that `name` stands for in `node`."""
+    """Return the key or index that `name` stands for in `node`."""
     if isinstance(node, list) and name.isdecimal() and float(name) < len(node):
         return int(name)
     for key in node if isinstance(node, dict) else ():
@@ -186,4 +180,4 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
-    return getattr(value, "text", value)  # Hydra wraps quoted strings
+    return getattr(value, "text", value)  # Hydra wraps quoted strings in an object.

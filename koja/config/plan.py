@@ -1,6 +1,4 @@
-"""Decide which run a command means, with which config, and from which checkpoint it goes on."""
-
-from __future__ import annotations
+"""Decides which run a command means, with which config, and from which checkpoint it goes on."""
 
 import itertools
 import logging
@@ -10,16 +8,18 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from koja.config.compose import BUDGET_KEYS, Config, Request
-from koja.config.schema import check_settings, refuse_changes
+from koja.config.changes import refuse_changes
+from koja.config.compose import BUDGET_KEYS, Request
+from koja.config.schema import check_settings
+from koja.config.stages import Config
 from koja.errors import InputError
-from koja.runs.folder import OUTPUTS, Run, find_run
-from koja.runs.targets import check_trust, trust_prefix
+from koja.runs.folder import Run, find_run
+from koja.runs.trust import check_trust, trust_prefix
 from koja.system.display import command, expand, short
 from koja.system.files import writing
 
 if TYPE_CHECKING:
-    from koja.runs.checkpoints import Checkpoint
+    from koja.runs.checkpoint_format import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +28,22 @@ log = logging.getLogger(__name__)
 class Plan:
     config: Config
     run_dir: Path | None
-    """None for a new run that will get a dated folder."""
+    """The run's folder, or None for a new run that will get a dated one."""
     source_dir: Path | None = None
-    """The run whose checkpoints and metrics this one goes on from: usually itself."""
+    """The run whose checkpoints and metrics this one goes on from, which is usually the run itself."""
     checkpoint_file: Path | None = None
-    """If the user named one."""
+    """The checkpoint to go on from, if the user named one."""
     config_is_stored: bool = False
-    """True if the config came from a run folder, which may be a stranger's."""
+    """Whether the config came from a run folder, which may be a stranger's."""
     is_finished: bool = False
     config_dir: Path | None = None
 
     def check_trust(self) -> None:
         if self.config_is_stored:
             check_trust(self.config, self.checkpoint_file or self.source_dir or Path())
+
+    def refuse_changes_from(self, stored: Config, where: Path) -> None:
+        refuse_changes(stored, self.config, where, is_stored=self.config_is_stored)
 
     def resume_command(self, run: Run) -> str:
         folder = [] if self.config_dir is None else ["--config-dir", str(self.config_dir)]
@@ -55,11 +58,11 @@ def say_finished(run_dir: Path) -> None:
 
 
 def make_plan(request: Request) -> Plan:
-    """Reads, but neither writes nor locks."""
+    """Work out what a command asks for. This reads the run's folder, but neither writes to it nor locks it."""
     request.make_recipe_importable()
     if request.value("resume") is not None:
         plan = _plan_resume(request, str(request.value("resume")))
-    elif (config := request.compose())["resume"] is not None:  # from a config file
+    elif (config := request.compose())["resume"] is not None:  # A config file can set it too.
         plan = _plan_resume(request, config["resume"])
     else:
         plan = Plan(config, Path(config["run_dir"]) if config["run_dir"] else None)
@@ -74,18 +77,18 @@ def _plan_resume(request: Request, resume: str) -> Plan:
     path = expand(resume).absolute()
     source: Run | None
     if resume != "last" and path.is_file():
-        from koja.runs.checkpoints import examine
+        from koja.runs.checkpoint_format import examine
 
         source = Run(path.parent.parent)
         source = source if path.parent.name == "checkpoints" and source.exists() else None
-        stored, checkpoint_file = examine(path).state["config"], path
+        stored, checkpoint_file = examine(path).state.config, path
     else:
         source = find_run(run_dir if resume == "last" and run_dir and Run(Path(run_dir)).exists() else resume)
-        source.summary()  # refuses a newer format
+        source.summary()  # This refuses a newer format.
         stored, checkpoint_file = source.config(), None
     check_settings(stored)
-    config = request.amend({**stored, "run_dir": None})
-    refuse_changes(stored, config, path if source is None else source.path)
+    config = request.apply_to({**stored, "run_dir": None})
+    refuse_changes(stored, config, path if source is None else source.path, is_stored=True)
     source_dir = None if source is None else source.path
     run_dir = Path(config["run_dir"]) if config["run_dir"] else source_dir
     return Plan(config, run_dir, source_dir, checkpoint_file, config_is_stored=True)
@@ -95,27 +98,27 @@ def _with_existing_run(plan: Plan) -> Plan:
     if plan.run_dir is None:
         return plan
     run = Run(plan.run_dir)
-    if run.checkpoints.is_symlink():  # saving prunes, and the link could lead to another run
+    if run.checkpoints.is_symlink():  # Saving deletes old checkpoints, and the link could lead to another run's.
         raise InputError(f"{run.checkpoints} is a link. To keep checkpoints elsewhere, put the whole run there.")
     if not run.exists():
         _refuse_foreign_folder(run)
         return plan
-    if not run.has_started():  # which also refuses a newer format
+    if not run.has_started():  # This also refuses a newer format.
         return plan
     if plan.source_dir is None or not plan.source_dir.samefile(run.path):
         # A branch whose command is repeated goes on from its own checkpoints.
         if not any(run.checkpoints.glob("*.ckpt")) and (plan.source_dir or plan.checkpoint_file):
             if run.config_file.exists():
-                refuse_changes(run.config(), plan.config, run.path)
+                plan.refuse_changes_from(run.config(), run.path)
             return plan
         plan = replace(plan, checkpoint_file=None)
     plan = replace(plan, source_dir=run.path)
-    if not run.config_file.exists():  # killed between its first two writes
+    if not run.config_file.exists():  # The run was killed between its first two writes.
         return plan
     stored = run.config()
     if plan.config["threads"] is None:
         plan.config["threads"] = stored.get("threads")
-    refuse_changes(stored, plan.config, run.path)
+    plan.refuse_changes_from(stored, run.path)
     # Another budget or another place for the data can be judged only once the data has been read.
     same_budget = all(stored.get(key) == plan.config[key] for key in BUDGET_KEYS)
     same_data = {**stored.get("data", {}), "num_workers": 0} == {**plan.config["data"], "num_workers": 0}
@@ -132,8 +135,9 @@ def _refuse_foreign_folder(run: Run) -> None:
             )
 
 
-def choose_checkpoint(plan: Plan) -> Checkpoint | None:
-    from koja.runs.checkpoints import examine, newest_whole
+def choose_checkpoint(plan: Plan) -> "Checkpoint | None":
+    from koja.runs.checkpoint_format import examine
+    from koja.runs.checkpoints import newest_whole
 
     if plan.checkpoint_file is not None:
         checkpoint: Checkpoint | None = examine(plan.checkpoint_file)
@@ -143,8 +147,8 @@ def choose_checkpoint(plan: Plan) -> Checkpoint | None:
             raise InputError(f"{source.path} has a model but no checkpoint to go on from.")
     else:
         return None
-    if checkpoint is not None:  # config.yaml may have been edited since
-        refuse_changes(checkpoint.state["config"], plan.config, checkpoint.path)
+    if checkpoint is not None:  # Someone may have edited config.yaml since the save.
+        plan.refuse_changes_from(checkpoint.state.config, checkpoint.path)
     return checkpoint
 
 
@@ -161,7 +165,3 @@ def new_dated_folder(parent: Path) -> Path:
                 continue
         return folder
     raise AssertionError
-
-
-def default_folder(config: Config) -> Path:
-    return new_dated_folder(OUTPUTS / str(config["recipe"]))

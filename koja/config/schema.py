@@ -1,24 +1,81 @@
-"""The keys that every recipe shares: which values they take, and which may change when a run resumes."""
+"""The keys that every recipe shares, as structured configs. OmegaConf checks their types, and koja their bounds."""
 
+import difflib
 import re
+from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import timedelta
-from fnmatch import fnmatchcase
-from functools import cache
-from pathlib import Path
+from enum import Enum
 from typing import Any
 
-from koja.config.overrides import SPLIT_KEYS
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from koja.config.stages import Config, StageConfig, sections
 from koja.errors import InputError, check_number, suggest
-from koja.runs.folder import SHARED_STAGE1, flatten
 
-_ACCELERATORS = ("cpu", "gpu", "cuda", "mps", "auto")
-_STRATEGIES = ("auto", "ddp", "fsdp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false")
-ROOT_KEYS = (
-    "recipe", "run_dir", "resume", "seed", "max_ticks", "max_epochs", "bitwise", "threads",
-    "checkpoint", "validation", "logger", "callbacks", "trainer", "data", "model", "choices",
-)  # fmt: skip
+Accelerator = Enum("Accelerator", "cpu gpu cuda mps auto")
+Strategy = Enum("Strategy", "auto ddp fsdp ddp_find_unused_parameters_true ddp_find_unused_parameters_false")
 
-# Lightning arguments that count batches or epochs per device, or that koja's own machinery stands in for.
+
+def _number(**bounds: Any) -> Any:
+    """Declare a number with the bounds that `check_number` takes."""
+    return field(default=MISSING, metadata=bounds)
+
+
+@dataclass
+class _Interval:
+    every_ticks: int | None = _number(whole=True, at_least=1)
+
+
+@dataclass
+class _Checkpoint(_Interval):
+    every_seconds: float | None = _number(above=0)
+    keep: int = _number(whole=True, at_least=1)
+
+
+@dataclass
+class _Logger(_Interval):
+    tensorboard: Any = None
+    wandb: Any = None
+    mlflow: Any = None
+
+
+@dataclass
+class _Trainer:
+    """The `trainer` keys that koja reads. Lightning checks the others."""
+
+    accelerator: Accelerator
+    strategy: Strategy
+    tf32: bool | None
+    num_nodes: int = _number(whole=True, at_least=1)
+    limit_val_batches: float | None = _number(at_least=0)
+    gradient_clip_val: float | None = _number(at_least=0)
+
+
+@dataclass
+class _Stage:
+    seed: int = _number(whole=True)
+    max_ticks: int | None = _number(whole=True, at_least=1, at_most=10**15)
+    max_epochs: float | None = _number(above=0, at_most=10**9)
+
+
+@dataclass
+class _Run:
+    checkpoint: _Checkpoint
+    validation: _Interval
+    logger: _Logger
+    trainer: _Trainer
+    callbacks: dict[Any, Any]
+    bitwise: bool
+    threads: int | None = _number(whole=True, at_least=1)
+
+
+_ROOT_KEYS = ("recipe", "run_dir", "resume", "data", "model", "choices", *_Stage.__annotations__, *_Run.__annotations__)
+_CLOSED_SECTIONS = {"checkpoint": _Checkpoint, "validation": _Interval, "logger": _Logger}
+_TRACKER_DESTINATIONS = {"wandb": "project", "mlflow": "experiment"}
+_TYPE_NAMES: dict[Any, str] = {int: "a whole number", bool: "true or false", bool | None: "true, false or null"}
+
+# These Lightning arguments count batches or epochs per device, or set up something that koja does itself.
 _REPLACED = {
     "max_steps": "max_ticks",
     "min_steps": "max_ticks",
@@ -41,18 +98,18 @@ _REPLACED = {
     "barebones": "trainer.enable_progress_bar=false",
 }
 _TEMPLATE_KEYS = {"ckpt_path": "resume=", "task_name": "recipe", "test": "`koja evaluate`", "train": "`koja evaluate`"}
-"""lightning-hydra-template's."""
+"""Keys of lightning-hydra-template, each with what takes its place."""
 
-# These leave the weights as they are. The budget and the data are checked apart, once the data has been read.
-_MAY_CHANGE = (
-    "run_dir", "resume", "recipe", "choices.*", "max_ticks", "max_epochs", "checkpoint.*", "validation.*", "logger.*",
-    "*data.path", *SPLIT_KEYS, "data.repository", "*data.num_workers", "*data.num_workers.*",
-    "*data.encoding*", "*data.*.file", "*data.*.table", "*data.*.version", "*data.*_column",
-    "data.validation_images",
-    "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.max_time",
-    "trainer.enable_*", "trainer.profiler", "trainer.detect_anomaly", "trainer.num_sanity_val_steps",
-    "trainer.limit_val_batches", "trainer.inference_mode",
-)  # fmt: skip
+
+def check_settings(config: Config) -> None:
+    if missing := [key for key in _ROOT_KEYS if key not in config]:
+        raise InputError(f"The config has no {missing[0]}.")
+    if not re.fullmatch(r"\w[\w .-]*", str(config["recipe"])):
+        raise InputError(f"recipe names a folder under outputs/, and cannot be {config['recipe']!r}.")
+    _check_section(_Run, config, "")
+    for stage in sections(config):
+        _check_stage(stage)
+    _check_trainer(config["trainer"], bitwise=config["bitwise"])
 
 
 def refuse_replaced_key(key: str) -> None:
@@ -65,76 +122,25 @@ def refuse_template_key(key: str) -> None:
         raise InputError(f"There is no key {key}. Use {_TEMPLATE_KEYS[key]} instead.")
 
 
-def check_settings(config: dict[str, Any]) -> None:
-    for key in ROOT_KEYS:
-        if key not in config:
-            raise InputError(f"The config has no {key}.")
-    for key in ("checkpoint", "validation", "logger", "callbacks", "trainer"):
-        if not isinstance(config[key], dict):
-            raise InputError(f"{key} must be a mapping of keys; got {config[key]!r}.")
-    if not re.fullmatch(r"\w[\w .-]*", str(config["recipe"])):
-        raise InputError(f"recipe names a folder under outputs/, and cannot be {config['recipe']!r}.")
-    if not isinstance(config["bitwise"], bool):
-        raise InputError(f"bitwise must be true or false; got {config['bitwise']!r}.")
-    _check_stage(config, "")
-    if config.get("stage1") is not None:
-        _check_stage(config["stage1"], "stage1.")
-    values = flatten(config)
-    for key in ("threads", "checkpoint.every_ticks", "validation.every_ticks", "logger.every_ticks"):
-        if values.get(key) is not None:
-            check_number(key, values[key], whole=True, at_least=1)
-    if values.get("checkpoint.every_seconds") is not None:
-        check_number("checkpoint.every_seconds", values["checkpoint.every_seconds"], above=0)
-    check_number("checkpoint.keep", values.get("checkpoint.keep"), whole=True, at_least=1)
-    _check_trainer(config["trainer"])
-    if config["trainer"]["strategy"] == "fsdp":
-        if config["bitwise"]:
-            raise InputError(
-                "Under fsdp the order of additions follows the device count. For bitwise, use trainer=ddp."
-            )
-        if str(config["trainer"].get("precision")) in ("16", "16-mixed"):
-            raise InputError("fsdp has no loss scaling. Use trainer.precision=bf16-mixed.")
-
-
-def _check_stage(stage: Any, prefix: str) -> None:
-    for key in ("data", "model"):
-        if not isinstance(stage, dict) or not isinstance(stage.get(key), dict) or "_target_" not in stage[key]:
-            raise InputError(f"{prefix}{key} needs a _target_.")
-    check_number(f"{prefix}seed", stage.get("seed"), whole=True)
-    # 1e6 is a natural way to write a budget.
-    if isinstance(stage.get("max_ticks"), float) and stage["max_ticks"].is_integer():
-        stage["max_ticks"] = int(stage["max_ticks"])
-    if stage.get("max_ticks") is not None:
-        check_number(f"{prefix}max_ticks", stage["max_ticks"], whole=True, at_least=1, at_most=10**15)
-    if stage.get("max_epochs") is not None:
-        check_number(f"{prefix}max_epochs", stage["max_epochs"], above=0, at_most=10**9)
-    if isinstance(stage["model"].get("lr"), int | float | str):
-        check_number(f"{prefix}model.lr", stage["model"]["lr"], at_least=0)
-
-
-def _check_trainer(trainer: dict[str, Any]) -> None:
-    for key in trainer:
-        refuse_replaced_key(f"trainer.{key}")
-    for key, choices in (("accelerator", _ACCELERATORS), ("strategy", _STRATEGIES)):
-        if trainer.get(key) not in choices:
-            raise InputError(f"There is no trainer.{key}={trainer.get(key)}.{suggest(str(trainer.get(key)), choices)}")
-    if not isinstance(trainer.get("tf32"), bool | None):
-        raise InputError(f"trainer.tf32 must be true, false or null; got {trainer['tf32']!r}.")
-    devices = trainer.get("devices")
-    if isinstance(devices, list) and devices:
-        for device in devices:
-            check_number("Each of trainer.devices", device, whole=True, at_least=0)
-    elif devices not in ("auto", -1):
-        check_number("trainer.devices", devices, whole=True, at_least=1, at_most=1024)
-    check_number("trainer.num_nodes", trainer.get("num_nodes"), whole=True, at_least=1)
-    for key in ("limit_val_batches", "gradient_clip_val"):
-        if trainer.get(key) is not None:
-            check_number(f"trainer.{key}", trainer[key], at_least=0)
-    time_limit_seconds(trainer.get("max_time"))
+def refuse_stray_keys(config: Config) -> None:
+    """Refuse keys in YAML files that nothing would read. A user's own key passes, unless it looks like a typo."""
+    interpolated = re.findall(r"\$\{(\w+)", str(config))
+    for key in (str(key) for key in config if key not in (*_ROOT_KEYS, *interpolated)):
+        refuse_template_key(key)
+        if near := difflib.get_close_matches(key, _ROOT_KEYS, cutoff=0.8):
+            raise InputError(f"A config file sets {key}, which nothing reads. Did you mean {near[0]}?")
+    for section, schema in _CLOSED_SECTIONS.items():
+        known = [option.name for option in fields(schema)]
+        for key, value in config[section].items() if isinstance(config.get(section), dict) else ():
+            if key not in known:
+                raise InputError(f"A config file sets {section}.{key}, which nothing reads.{suggest(str(key), known)}")
+            # Other frameworks leave such a block idle. Here it would send the run somewhere.
+            if key in _TRACKER_DESTINATIONS and isinstance(value, dict) and _TRACKER_DESTINATIONS[key] not in value:
+                raise InputError(f"A config file sets logger.{key}. Choose it with logger={key}, or delete that block.")
 
 
 def time_limit_seconds(max_time: Any) -> float | None:
-    """Lightning's DD:HH:MM:SS and {hours: 2}; also HH:MM:SS, or a number of seconds."""
+    """Read `trainer.max_time`, which is DD:HH:MM:SS or {hours: 2} as in Lightning, or HH:MM:SS, or seconds."""
     if max_time is None:
         return None
     try:
@@ -150,30 +156,55 @@ def time_limit_seconds(max_time: Any) -> float | None:
     return seconds
 
 
-@cache
-def may_change(key: str) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE)
+def _check_section(schema: Any, values: Config, prefix: str) -> None:
+    typed = OmegaConf.structured(schema)
+    for option in fields(schema):
+        key, value = prefix + option.name, values.get(option.name)
+        if option.metadata and value is not None:
+            check_number(key, value, **option.metadata)
+        if is_dataclass(option.type) and isinstance(value, dict):
+            _check_section(option.type, value, f"{key}.")
+        elif not _has_type(typed, option.name, value):
+            if isinstance(option.type, type) and issubclass(option.type, Enum):
+                raise InputError(f"There is no {key}={value}.{suggest(str(value), option.type.__members__)}")
+            raise InputError(f"{key} must be {_TYPE_NAMES.get(option.type, 'a mapping of keys')}; got {value!r}.")
 
 
-def comparable(config: dict[str, Any]) -> dict[str, Any]:
-    """By dotted key. A sweep's shared stage 1 is named by its config, and is the same wherever the sweep is moved."""
-    values = flatten(config)
-    if (stage1 := Path(str(values.get("stage1.run")))).parent.name == SHARED_STAGE1:
-        values["stage1.run"] = f"{SHARED_STAGE1}/{stage1.name}"
-    return values
+def _has_type(typed: DictConfig, name: str, value: Any) -> bool:
+    """Say whether a structured config takes `value` as it is. OmegaConf alone would also take "yes" or 1 for true."""
+    try:
+        typed[name] = value
+        converted = typed[name]
+    except OmegaConfBaseException:
+        return False
+    if isinstance(converted, Enum):
+        return converted.name == value
+    return converted is value if isinstance(converted, bool) else True
 
 
-def refuse_changes(stored: dict[str, Any], wanted: dict[str, Any], where: object) -> None:
-    """Refuse, naming them all, the differences that would change a run's result."""
-    before, after = comparable(stored), comparable(wanted)
-    differences = [
-        f"  {key}: {before.get(key)!r} in the run, {after.get(key)!r} now"
-        for key in {**before, **after}
-        if before.get(key) != after.get(key) and not may_change(key)
-    ]
-    if differences:
-        raise InputError(
-            "\n".join([f"{where} holds a run with another config:", *differences])
-            + "\nOnly devices, workers, logging, saving, the data's place and a larger budget may change. "
-            "For a new run, choose another run_dir."
-        )
+def _check_stage(stage: StageConfig) -> None:
+    values = stage.values
+    for key in ("data", "model"):
+        if not isinstance(values, dict) or not isinstance(values.get(key), dict) or "_target_" not in values[key]:
+            raise InputError(f"{stage.key(key)} needs a _target_.")
+    if isinstance(values.get("max_ticks"), float) and values["max_ticks"].is_integer():
+        values["max_ticks"] = int(values["max_ticks"])  # 1e6 is a natural way to write a budget.
+    _check_section(_Stage, values, stage.key(""))
+    if isinstance(values["model"].get("lr"), int | float | str):
+        check_number(stage.key("model.lr"), values["model"]["lr"], at_least=0)
+
+
+def _check_trainer(trainer: Config, *, bitwise: bool) -> None:
+    for key in trainer:
+        refuse_replaced_key(f"trainer.{key}")
+    devices = trainer.get("devices")
+    if isinstance(devices, list) and devices:
+        for device in devices:
+            check_number("Each of trainer.devices", device, whole=True, at_least=0)
+    elif devices not in ("auto", -1):
+        check_number("trainer.devices", devices, whole=True, at_least=1, at_most=1024)
+    time_limit_seconds(trainer.get("max_time"))
+    if trainer["strategy"] == "fsdp" and bitwise:
+        raise InputError("Under fsdp the order of additions follows the device count. For bitwise, use trainer=ddp.")
+    if trainer["strategy"] == "fsdp" and str(trainer.get("precision")) in ("16", "16-mixed"):
+        raise InputError("fsdp has no loss scaling. Use trainer.precision=bf16-mixed.")

@@ -1,4 +1,4 @@
-"""Exact resume for data that was not written for koja: map-style Datasets, or a LightningDataModule that has them."""
+"""Adapters that give exact resume to map-style Datasets, and to a LightningDataModule that has such Datasets."""
 
 import inspect
 from abc import abstractmethod
@@ -23,7 +23,7 @@ class Split(NamedTuple):
     dataset: Any
     collate: Callable[[list[Any]], Any] = default_collate
     sampler: Any = None
-    """Without one, every record once an epoch."""
+    """Without a sampler, each record comes once an epoch."""
     shuffle: bool = False
     drop_last: bool = False
 
@@ -40,7 +40,7 @@ class Splits(NamedTuple):
 
 
 class SampledSchedule(EpochSchedule):
-    """The order that a torch Sampler gives when the global generators are keyed by the epoch."""
+    """Follows the order that a torch Sampler gives when the global generators are seeded for the epoch."""
 
     def __init__(self, sampler: Any, batch_size: int, *, seed: int) -> None:
         super().__init__(len(sampler), batch_size)
@@ -86,7 +86,7 @@ class Adapter(ScheduledDataModule):
         return splits
 
     def instantiate(self, value: Any) -> Any:
-        """A `_partial_` target is called now, with data.path as its first argument if that is set."""
+        """Call a `_partial_` target, with data.path as its first argument if that is set."""
         if not isinstance(value, partial | type):
             return value
         if self.path is not None and not self.path.exists():
@@ -133,7 +133,7 @@ class Adapter(ScheduledDataModule):
     def _in_order(self, split: Split | None) -> Sequence[Indices]:
         if split is None:
             return []
-        reseed(self.seed, "held out")  # a sampler may draw a part of the dataset, and every rank must get the same
+        reseed(self.seed, "held out")  # A sampler may draw a part of the dataset, and all ranks need the same part.
         records = np.arange(len(split.dataset)) if split.sampler is None else np.sort(np.fromiter(split.sampler, int))
         return cut(records, self.micro_batch_size)
 
@@ -148,10 +148,10 @@ class Adapter(ScheduledDataModule):
 
 
 class FromDatasets(Adapter):
-    """Map-style Datasets, whose random augmentation resumes exactly if it draws from the global generators.
+    """Trains on map-style Datasets. Random augmentation resumes exactly if it draws from the global generators.
 
     Args:
-        train, validation, test: Each a Dataset, or a `_partial_` target that makes one from `path`.
+        train, validation, test: Each is a Dataset, or a `_partial_` target that makes one from `path`.
         drop_last: Leave out an epoch's short last batch.
     """
 
@@ -174,7 +174,7 @@ class FromDatasets(Adapter):
 
     def find_splits(self) -> Splits:
         train, *others = map(self.instantiate, self.datasets)
-        held_out = (None if own is None else Split(own, self.collate) for own in others)
+        held_out = (None if dataset is None else Split(dataset, self.collate) for dataset in others)
         return Splits(Split(train, self.collate, shuffle=self.shuffle, drop_last=self.drop_last), *held_out)
 
 
@@ -195,7 +195,7 @@ class FromDataModule(Adapter):
                 f"{type(self.inner).__name__}.on_before_batch_transfer would not be called. Do its work in the "
                 "loader's collate_fn, or in on_after_batch_transfer."
             )
-        # Only those that it defines, since a data module's hook takes the place of the model's.
+        # Forward only the hooks that it defines, since a data module's hook takes the place of the model's.
         for hook in filter(self._defines, ("transfer_batch_to_device", "on_after_batch_transfer")):
             setattr(self, hook, partial(self._call_inner, hook))
 
@@ -203,7 +203,7 @@ class FromDataModule(Adapter):
         self.inner.prepare_data()
 
     def _call_inner(self, hook: str, *arguments: Any) -> Any:
-        self.inner.trainer = self.trainer  # such a hook often asks it whether this is training
+        self.inner.trainer = self.trainer  # Such a hook often asks the trainer whether it is training.
         return getattr(self.inner, hook)(*arguments)
 
     def find_splits(self) -> Splits:
@@ -216,9 +216,9 @@ class FromDataModule(Adapter):
         return Splits(train, validation, self._split("test_dataloader"))
 
     def _defines(self, method: str) -> bool:
-        """Lightning goes by two package names, so its base class is known by the method's name."""
-        own = getattr(self.inner, method, None)
-        return own is not None and not own.__qualname__.startswith("DataHooks.")
+        """Say whether the user overrode `method`. Lightning has two package names, so this compares class names."""
+        function = getattr(self.inner, method, None)
+        return function is not None and not function.__qualname__.startswith("DataHooks.")
 
     def _split(self, method: str) -> Split | None:
         if not self._defines(method) or (loader := getattr(self.inner, method)()) is None:

@@ -1,7 +1,5 @@
 """Loaders that turn a step's number into that step, so that workers and prefetching hold no state."""
 
-from __future__ import annotations
-
 import itertools
 import signal
 import sys
@@ -10,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -20,29 +18,36 @@ from koja.data.step import MicroBatch, Step
 from koja.seeding import reseed
 from koja.system.processes import STOP_SIGNALS, die_with_parent
 
-if TYPE_CHECKING:
-    from koja.data.module import ScheduledDataModule
+
+class Loadable(Protocol):
+    """The part of `ScheduledDataModule` that a loader needs."""
+
+    loads_without_sums: ClassVar[bool]
+
+    def micro_batches(self, indices: Indices, step: int) -> list[Indices]: ...
+    def load(self, indices: Indices) -> Any: ...
 
 
 @dataclass
 class TrainingSteps(Dataset[Step]):
-    data: ScheduledDataModule
+    """A dataset whose item `index` is this rank's share of that step."""
+
+    data: Loadable
     schedule: Schedule
     seed: int
     steps: int
     rank: int = 0
     ranks: int = 1
-    evens_out: bool = False
-    """Whether every rank must run as many micro-batches as the busiest."""
+    evens_out_ranks: bool = False
 
     def __getitem__(self, index: int) -> Step:
-        if index >= self.steps:  # read ahead past the budget, and never trained on
+        if index >= self.steps:  # Loaders read ahead past the budget, but such a step is never trained on.
             return Step(index, self.max_ticks, 0, self.max_ticks, [])
         indices = self.schedule[index]
         pieces = self.data.micro_batches(indices, index)
         with nullcontext() if self.data.loads_without_sums else one_thread():
             share = [self._load(index, slot, pieces[slot]) for slot in deal(len(pieces), self.rank, self.ranks)]
-            if self.evens_out and len(share) * self.ranks < len(pieces):
+            if self.evens_out_ranks and len(share) * self.ranks < len(pieces):
                 share.append(self._load(index, 0, pieces[0])._replace(records=0))
         return Step(index, self.schedule.ticks_before(index), len(indices), self.max_ticks, share)
 
@@ -56,7 +61,7 @@ class TrainingSteps(Dataset[Step]):
 
 
 class ValidationSteps:
-    """A rank's validation batches, each as a step of its own. No batch is repeated to even out the ranks."""
+    """Yields each of a rank's validation batches as a step. No batch is repeated to even out the ranks."""
 
     def __init__(
         self, load: Callable[[Indices], Any], batches: Sequence[Indices], seed: int, rank: int, ranks: int
@@ -70,7 +75,7 @@ class ValidationSteps:
         return max(1, len(self.slots))
 
     def __iter__(self) -> Iterator[Step]:
-        if not self.slots:  # Lightning would skip this rank's validation hooks, and the others would wait for it
+        if not self.slots:  # Without a step, Lightning would skip this rank's hooks, and the others would wait for it.
             yield Step(0, 0, 0, 1, [])
         for slot in self.slots:
             reseed(self.seed, "load validation", slot)
@@ -78,16 +83,14 @@ class ValidationSteps:
             yield Step(slot, 0, len(indices), 1, [MicroBatch(slot, len(indices), self.load(indices))])
 
 
+@dataclass
 class TrainingLoader(Iterable[Step]):
-    """Steps from `start` on. It has no length, since Lightning would measure one against its restored counter."""
+    """Yields the steps from `start` on. It has no length, which Lightning would compare with its restored counter."""
 
-    def __init__(
-        self, steps: TrainingSteps, start: int, workers: int | Mapping[int, int], pin_memory: bool = False
-    ) -> None:
-        self.steps = steps
-        self.start = start
-        self.workers = workers
-        self.pin_memory = pin_memory
+    steps: TrainingSteps
+    start: int
+    workers: int | Mapping[int, int]
+    pin_memory: bool = False
 
     def __iter__(self) -> Iterator[Step]:
         table = self.workers if isinstance(self.workers, Mapping) else {0: self.workers}
@@ -96,11 +99,11 @@ class TrainingLoader(Iterable[Step]):
             if step > self.start and workers != counts[max(counts)]:
                 counts[step] = workers
         spans = [*itertools.starmap(range, itertools.pairwise(counts)), itertools.count(max(counts))]
-        later = map(self._load, spans[1:], [*counts.values()][1:])  # each starts its workers when its turn comes
+        later = map(self._load, spans[1:], [*counts.values()][1:])  # Each span starts its workers when its turn comes.
         return _timed(itertools.chain(self._load(spans[0], counts[self.start]), itertools.chain.from_iterable(later)))
 
     def _load(self, numbers: Iterable[int], workers: int) -> Iterator[Step]:
-        if not workers:  # a DataLoader would only add to the wait
+        if not workers:  # A DataLoader would only add to the wait.
             steps = map(self.steps.__getitem__, numbers)
             return map(Step.pin_memory, steps) if self.pin_memory else steps
         loader = DataLoader(
@@ -112,7 +115,7 @@ class TrainingLoader(Iterable[Step]):
             worker_init_fn=_start_worker,
             multiprocessing_context="fork" if sys.platform == "linux" else None,
             pin_memory=self.pin_memory,
-            generator=torch.Generator(),  # or starting it would draw from the global generator
+            generator=torch.Generator(),  # Otherwise starting the loader would draw from the global generator.
         )
         # Workers inherit the mask, so a signal to the whole process group cannot kill them before the save.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -123,7 +126,7 @@ class TrainingLoader(Iterable[Step]):
 
 
 def _timed(steps: Iterator[Step]) -> Iterator[Step]:
-    yield next(steps)  # its wait is the workers' start
+    yield next(steps)  # The wait for the first step is the workers' start, and is not counted.
     asked = time.perf_counter()
     for step in steps:
         step.waited_seconds = time.perf_counter() - asked
@@ -133,7 +136,7 @@ def _timed(steps: Iterator[Step]) -> Iterator[Step]:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Workers have one thread, and threads change float sums, so loading without workers must have one too."""
+    """Run on one thread, as loader workers do, because the number of threads changes float sums."""
     if (threads := torch.get_num_threads()) == 1:
         yield
         return

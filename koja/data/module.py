@@ -1,42 +1,44 @@
-"""The base of every data module: a recipe gives a schedule and `load`; the base owns ranks, workers and position."""
+"""The base class of every data module. A recipe gives a schedule and `load`, and this class makes the loaders."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from functools import cached_property
+from typing import Any
 
 from pytorch_lightning import LightningDataModule
 
+from koja.contract import DataOffer, RunContext
 from koja.data.loader import TrainingLoader, TrainingSteps, ValidationSteps
 from koja.data.rejects import Rejects
 from koja.data.schedule import Indices, Schedule, cut
 from koja.errors import check_counts, check_number
 
+_ENDLESS = 2**40
+
 
 @dataclass
 class DataReport:
-    """What `koja inspect` prints."""
+    """What `koja inspect` prints about the data."""
 
     facts: dict[str, Any] = field(default_factory=dict)
-    """Counts and the like, by label. A value may be a dict of them."""
+    """Counts and other facts, each under its label. A value may be a dict of further facts."""
     left_out: list[Rejects] = field(default_factory=list)
     first_records: list[str] = field(default_factory=list)
 
 
-class ScheduledDataModule(LightningDataModule, ABC):
-    """Data whose every batch is a function of the seed and the step.
+class ScheduledDataModule(LightningDataModule, DataOffer, ABC):
+    """A data module whose every batch is a function of the seed and the step, so that it has no state to save.
 
     Args:
-        batch_size: Records in a step, over all devices.
-        micro_batch_size: Records in one forward pass; by default the whole batch. A run can keep as many devices
-            busy as it has micro-batches in a step.
-        num_workers: Loader processes per rank.
+        batch_size: The number of records in a step, over all devices.
+        micro_batch_size: The number of records in one forward pass, by default the whole batch. A run can keep as
+            many devices busy as a step has micro-batches.
+        num_workers: The number of loader processes for each rank.
     """
 
-    provides: ClassVar[str | None] = None
-    """What a batch holds, in words. A module whose `expects` differs is refused before any work."""
-    loads_without_sums: ClassVar[bool] = False
-    """True if threads cannot change what `load` makes. Else it runs on one, and each switch empties torch's caches."""
+    run_context = RunContext()
 
     def __init__(self, *, batch_size: int, micro_batch_size: int | None = None, num_workers: int = 0) -> None:
         super().__init__()
@@ -45,38 +47,33 @@ class ScheduledDataModule(LightningDataModule, ABC):
         self.num_workers = num_workers
         check_counts("data", batch_size=batch_size, micro_batch_size=self.micro_batch_size)
         check_number("data.num_workers", num_workers, whole=True, at_least=0)
-        self.seed = 0
-        self.budget_steps = 2**40
-        self.position = 0
-        """Steps finished: all the state there is."""
-        self.validation_limit: int | None = None
-        self.evens_out_ranks = False
+        self.seed = self.run_context.seed
 
     @abstractmethod
     def schedule(self, seed: int) -> Schedule:
-        """The order of the training records."""
+        """Return the order of the training records."""
 
     @abstractmethod
     def load(self, indices: Indices) -> Any:
-        """Make one micro-batch. The global generators are keyed, so ordinary random augmentation resumes exactly."""
+        """Make one micro-batch. koja seeds the global generators first, so random augmentation resumes exactly."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A digest of the records, wherever they are stored. A resumed run refuses data with another one."""
+        """Return a digest of the records, wherever they are stored. A resumed run refuses data with another one."""
 
     def spec(self) -> dict[str, Any]:
-        """What the model needs to know about the data (vocabulary, labels, sizes), as plain JSON values."""
+        """Return what the model needs to know about the data, such as its vocabulary, as plain JSON values."""
         return {}
 
     def validation_batches(self) -> Sequence[Indices]:
-        """The held-out records, cut into batches for `load_validation`. Without any, the run does not validate."""
+        """Cut the held-out records into batches for `load_validation`. Without any, the run does not validate."""
         return []
 
     def load_validation(self, indices: Indices) -> Any:
         return self.load(indices)
 
     def test_batches(self) -> Sequence[Indices]:
-        """For `load_test`. With any, and a `test_step`, `koja evaluate` scores these instead of validation's."""
+        """Cut the test records into batches for `load_test`. `koja evaluate` scores them if there is a `test_step`."""
         return []
 
     def load_test(self, indices: Indices) -> Any:
@@ -87,23 +84,23 @@ class ScheduledDataModule(LightningDataModule, ABC):
         return cut(indices, self.micro_batch_size)
 
     def workers_from_step(self) -> Mapping[int, int]:
-        """The number of loader processes, under each step at which it is set."""
+        """Map each step at which the number of loader processes changes to the new number."""
         return {0: self.num_workers}
 
     def name_records(self, indices: Indices) -> list[str]:
-        """How an error should refer to these training records."""
+        """Return the names by which an error message should refer to these training records."""
         return [str(index) for index in indices.tolist()]
 
     def has_test_split(self) -> bool:
-        """If so, `koja evaluate --data` need not prepare the other splits to learn whether it has seen them."""
+        """Say whether the data has a test split, in which case `koja evaluate --data` reads no other split."""
         return False
 
     def pins(self) -> dict[str, Any]:
-        """The versions that were read of sources that have versions. A resumed run gets them back by `repin`."""
+        """Return the version that was read of each versioned source. A resumed run passes them to `repin`."""
         return {}
 
     def repin(self, pins: dict[str, Any]) -> None:
-        """Called before any data is read."""
+        """Choose the versions that `pins` returned when the run began. This is called before any data is read."""
 
     def report(self) -> DataReport:
         schedule = self.schedule(self.seed)
@@ -112,22 +109,46 @@ class ScheduledDataModule(LightningDataModule, ABC):
             facts = {"training records": schedule.ticks_before(schedule.steps_per_epoch), **facts}
         return DataReport(facts, first_records=self.name_records(schedule[0][:5]))
 
+    # The methods from here on are koja's part, which a recipe need not know.
+
+    def join_run(self, context: RunContext) -> None:
+        """Take the run's context. koja calls this once, before `prepare_data`."""
+        self.run_context, self.seed = context, context.seed
+        self.repin(dict(context.pins))
+
+    @cached_property
+    def run_schedule(self) -> Schedule:
+        return self.schedule(self.seed)
+
+    @cached_property
+    def budget_steps(self) -> int:
+        """The number of steps that it takes to reach the nearer of `max_ticks` and `max_epochs`."""
+        context, schedule, limits = self.run_context, self.run_schedule, []
+        if context.max_ticks is not None:
+            limits.append(schedule.steps_to_reach(context.max_ticks))
+        if context.max_epochs is not None and schedule.steps_per_epoch is not None:
+            limits.append(math.ceil(context.max_epochs * schedule.steps_per_epoch))
+        return min(limits, default=schedule.steps_in_all or _ENDLESS)
+
     def train_dataloader(self) -> TrainingLoader:
-        steps = TrainingSteps(self, self.schedule(self.seed), self.seed, self.budget_steps, *self._place())
-        steps.evens_out = self.evens_out_ranks
+        context, (rank, ranks) = self.run_context, self._rank_and_world_size()
+        steps = TrainingSteps(
+            self, self.run_schedule, self.seed, self.budget_steps, rank, ranks, context.evens_out_ranks
+        )
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return TrainingLoader(steps, self.position, self.workers_from_step(), pin_memory=on_gpu)
+        return TrainingLoader(steps, context.first_step, self.workers_from_step(), pin_memory=on_gpu)
 
     def val_dataloader(self) -> ValidationSteps:
-        batches = self.validation_batches()[: self.validation_limit]
-        return ValidationSteps(self.load_validation, batches, self.seed, *self._place())
+        batches, limit = self.validation_batches(), self.run_context.limit_val_batches
+        count = math.ceil(limit * len(batches)) if isinstance(limit, float) else limit
+        return ValidationSteps(self.load_validation, batches[:count], self.seed, *self._rank_and_world_size())
 
     def test_dataloader(self) -> ValidationSteps:
-        return ValidationSteps(self.load_test, self.test_batches(), self.seed, *self._place())
+        return ValidationSteps(self.load_test, self.test_batches(), self.seed, *self._rank_and_world_size())
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_world_size(self) -> tuple[int, int]:
         return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Workers that are spawned, not forked, get the data module without the trainer."""
+        """Leave the trainer behind when the data module is pickled for a spawned worker."""
         return {**self.__dict__, "trainer": None}

@@ -1,4 +1,4 @@
-"""What a loader delivers: one rank's share of one step."""
+"""A `Step` is what a loader delivers: one rank's share of one global batch."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, NoReturn
@@ -13,14 +13,14 @@ __all__ = ["MicroBatch", "Step", "gather"]
 
 class MicroBatch(NamedTuple):
     slot: int
-    """Its place in the global batch. Random draws are keyed by this, never by the rank."""
+    """The micro-batch's place in the global batch. Random draws are keyed by this, never by the rank."""
     records: int
-    """Zero for a repeat that only keeps a rank in step with the others, and counts for nothing."""
+    """The number of records, or zero for a repeat that only keeps this rank in step with the others."""
     batch: Any
 
 
 class Step:
-    """Lightning's `batch` under koja, as hooks and a manually optimised `training_step` receive it.
+    """The `batch` that Lightning's hooks and a manually optimised `training_step` receive under koja.
 
     One Lightning batch is one optimiser step on any number of devices, so Lightning's own counters never depend
     on the device count. Ticks here count from the start of the stage, as budgets do.
@@ -29,14 +29,14 @@ class Step:
     def __init__(self, index: int, tick: int, records: int, max_ticks: int, share: list[MicroBatch]) -> None:
         self.index = index
         self.tick = tick
-        """Records consumed before this step."""
+        """The number of records that were consumed before this step."""
         self.records = records
         """The size of the global batch."""
         self.max_ticks = max_ticks
         self.share = share
         """This rank's micro-batches; there may be none."""
         self.waited_seconds = 0.0
-        """For the loader to deliver it."""
+        """How long training waited for the loader to deliver this step."""
         self.runner: Callable[[Step], Iterator[Any]] | None = None
 
     @property
@@ -45,7 +45,7 @@ class Step:
         return min(1.0, (self.tick + self.records / 2) / self.max_ticks)
 
     def micro_batches(self) -> Iterator[Any]:
-        """Yield this rank's micro-batches, on the device and with randomness keyed.
+        """Yield this rank's micro-batches, on the device and with the global generators seeded for each.
 
         Call `manual_backward` inside the loop. When it ends, every rank holds the global batch's gradient.
         """

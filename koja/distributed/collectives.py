@@ -1,4 +1,4 @@
-"""What ranks tell each other. Plain values travel between hosts, so they never wait for a GPU."""
+"""Gathers values and tensors from all ranks. Plain values travel between hosts, so they never wait for a GPU."""
 
 import itertools
 import math
@@ -12,53 +12,52 @@ from torch import Tensor
 
 T = TypeVar("T")
 Layout = list[tuple[tuple[int, ...], torch.dtype]]
-Carrier = Callable[[bytes], list[bytes]]
-"""Given this rank's message, every rank's."""
+Transport = Callable[[bytes], list[bytes]]
+"""A function that sends this rank's message and returns every rank's, in rank order."""
 _ENVELOPE_BYTES = 4096
 _ALIGNMENT = 16
 
 
 def gather(items: Iterable[T]) -> list[T]:
-    """Every rank's `items`, in record order. All ranks must call it, as in `on_validation_epoch_end`.
+    """Return every rank's `items`, in record order. All ranks must call it, as in `on_validation_epoch_end`.
 
-    They are pickled, so a tensor arrives on the device that it left. Move it to the CPU first.
+    The items are pickled, so a tensor arrives on the device that it left. Move it to the CPU first.
     """
-    own = list(items)
     if not dist.is_initialized():
-        return own
-    return [item for message in _carrier(pickle.dumps(own)) for item in pickle.loads(message)]
+        return list(items)
+    return [item for message in _transport(pickle.dumps(list(items))) for item in pickle.loads(message)]
 
 
-def carry_by(carrier: Carrier | None) -> None:
-    """From now on, in place of the process group."""
-    global _carrier
-    _carrier = carrier or _through_the_group
+def use_transport(transport: Transport | None) -> None:
+    """Send later messages through `transport`, or through the process group if it is None."""
+    global _transport
+    _transport = transport or _through_the_group
 
 
 def _through_the_group(message: bytes) -> list[bytes]:
-    """`all_gather_object` first asks for the sizes. Most messages are short, and need only one round trip."""
+    """Gather short messages in one round trip. `all_gather_object` takes two, since it first asks for the sizes."""
     fits = len(message) <= _ENVELOPE_BYTES
     envelope = bytearray((message if fits else b"").ljust(_ENVELOPE_BYTES, b"\0"))
     envelopes = torch.empty(dist.get_world_size(), _ENVELOPE_BYTES, dtype=torch.uint8)
     dist.all_gather(list(envelopes), torch.frombuffer(envelope, dtype=torch.uint8))
-    messages = [own.tobytes() for own in envelopes.numpy()]  # pickle ignores the padding
-    if not all(own[0] for own in messages):
+    messages = [row.tobytes() for row in envelopes.numpy()]  # Unpickling ignores the padding.
+    if not all(received[0] for received in messages):
         dist.all_gather_object(messages, message)
     return messages
 
 
-_carrier: Carrier = _through_the_group
+_transport: Transport = _through_the_group
 
 
 def layout_of(tensors: Iterable[Tensor]) -> Layout:
     return [(tuple(tensor.shape), tensor.dtype) for tensor in tensors]
 
 
-def gather_tensors(own: Sequence[Tensor], layouts: Sequence[Layout], device: torch.device) -> list[Tensor]:
-    """Every rank's tensors, in rank order and without leaving the devices. `layouts` has each rank's `layout_of`."""
+def gather_tensors(local: Sequence[Tensor], layouts: Sequence[Layout], device: torch.device) -> list[Tensor]:
+    """Return every rank's tensors in rank order, on the device. `layouts` holds each rank's `layout_of`."""
     layout = [entry for entries in layouts for entry in entries]
     if len(layouts) == 1 or not layout:
-        return list(own)
+        return list(local)
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in layout]
     *starts, end = itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0)
     content = torch.zeros(end, dtype=torch.uint8, device=device)
@@ -66,7 +65,7 @@ def gather_tensors(own: Sequence[Tensor], layouts: Sequence[Layout], device: tor
         content[start : start + size].view(dtype).view(shape)
         for start, size, (shape, dtype) in zip(starts, sizes, layout, strict=True)
     ]
-    for place, tensor in enumerate(own, sum(map(len, layouts[: dist.get_rank()]))):
+    for place, tensor in enumerate(local, sum(map(len, layouts[: dist.get_rank()]))):
         tensors[place].copy_(tensor)
-    dist.all_reduce(content)  # each byte is zero on all ranks but one
+    dist.all_reduce(content)  # This sum only copies, because each byte is zero on all ranks but one.
     return tensors

@@ -1,6 +1,6 @@
-"""((0 + a) + b) + ... over rows that lie on several ranks. Each rank adds up one slice, and all get the whole.
+"""An all-reduce that always adds in the order ((0 + a) + b) + ..., whichever ranks hold the rows a, b, ...
 
-CPU ranks of one machine do it in shared memory, to the same bytes as by messages.
+Each rank adds up one slice, and all get the whole. CPU ranks of one machine use shared memory, with the same result.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from koja.distributed.ranks import Ranks
 from koja.distributed.shared_memory import share_memory
 
 Row = Sequence[Tensor]
-"""Pieces of one type, to be laid end to end."""
+"""One term of the sum, as tensors of one dtype that count as laid end to end."""
 
 
 class OrderedSum:
@@ -24,42 +24,44 @@ class OrderedSum:
         self._regions: dict[str, Tensor] = {}
 
     def __call__(self, rows: Sequence[Row], counts: Sequence[int], out: Row) -> None:
-        """Of this rank's `rows` and the others', of which there are `counts`. `out` may be one of the rows."""
+        """Add every rank's `rows` into `out`, which may be one of them. `counts` says how many each rank has."""
         like, elements = out[0], sum(piece.numel() for piece in out)
         if not elements:
             return
         if like.is_cpu and self._may_share:
             table, total = self._shared("rows", sum(counts) * elements, like), self._shared("total", elements, like)
             if table is not None and total is not None:
-                self._in_place(rows, counts, table.view(-1, elements), total, out)
+                self._in_shared_memory(rows, counts, table.view(-1, elements), total, out)
                 return
         unpack(self._by_messages(rows, counts, elements, like), out)
 
-    def _in_place(self, rows: Sequence[Row], counts: Sequence[int], table: Tensor, total: Tensor, out: Row) -> None:
+    def _in_shared_memory(
+        self, rows: Sequence[Row], counts: Sequence[int], table: Tensor, total: Tensor, out: Row
+    ) -> None:
         for place, row in enumerate(rows, sum(counts[: self.ranks.rank])):
             for piece, room in zip(row, _cut(table[place], out), strict=True):
-                torch.add(piece, 0.0, out=room)  # a copy that does the "0 +" on its way
-        gather(())  # only to wait for the others
-        if len(table) == 2:  # adding all of it costs no more than copying the total would
+                torch.add(piece, 0.0, out=room)  # This copies the row and does the "0 +" in one pass.
+        gather(())  # An empty gather serves as a barrier.
+        if len(table) == 2:  # Adding two whole rows costs no more than copying their total would.
             for first, second, piece in zip(_cut(table[0], out), _cut(table[1], out), out, strict=True):
                 torch.add(first, second, out=piece)
             gather(())
             return
         width = -(-len(total) // self.ranks.size)
-        own = slice(self.ranks.rank * width, (self.ranks.rank + 1) * width)
-        _add_up(table[:, own], total[own])
+        columns = slice(self.ranks.rank * width, (self.ranks.rank + 1) * width)
+        _add_up(table[:, columns], total[columns])
         gather(())
         unpack(total, out)
 
     def _by_messages(self, rows: Sequence[Row], counts: Sequence[int], elements: int, like: Tensor) -> Tensor:
         ranks = self.ranks.size
         width = -(-elements // ranks)
-        own = like.new_zeros(ranks, len(rows), width)
+        outgoing = like.new_zeros(ranks, len(rows), width)
         for place, row in enumerate(rows):
             for rank, piece in enumerate(pack(row).split(width)):
-                own[rank, place, : len(piece)] = piece
+                outgoing[rank, place, : len(piece)] = piece
         slices, whole = like.new_empty(sum(counts), width), like.new_empty(ranks, width)
-        dist.all_to_all_single(slices, own.flatten(0, 1), list(counts), [len(rows)] * ranks)
+        dist.all_to_all_single(slices, outgoing.flatten(0, 1), list(counts), [len(rows)] * ranks)
         dist.all_gather(list(whole), _add_up(slices, like.new_empty(width)))
         return whole.flatten()[:elements]
 
@@ -86,7 +88,7 @@ def _cut(flat: Tensor, like: Row) -> list[Tensor]:
 
 
 def _add_up(rows: Tensor, total: Tensor) -> Tensor:
-    torch.add(rows[0], 0.0, out=total)  # which turns -0.0 into 0.0, as a lone process does
+    torch.add(rows[0], 0.0, out=total)  # This turns -0.0 into 0.0, as the sum in a single process does.
     for row in rows[1:]:
         total += row
     return total

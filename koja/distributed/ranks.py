@@ -1,4 +1,4 @@
-"""Where this process stands among a run's ranks, and the little that ranks tell each other."""
+"""This process's place among the ranks of a run, and how it joins and leaves their process group."""
 
 import os
 import sys
@@ -33,7 +33,7 @@ class Ranks:
 
     @classmethod
     def from_launcher(cls) -> "Ranks | None":
-        """This process's place if torchrun or srun started it as one of several."""
+        """Return this process's place if torchrun or srun started it, and otherwise None."""
         env = os.environ
         try:
             if "RANK" in env and "WORLD_SIZE" in env and "LOCAL_RANK" in env:
@@ -56,8 +56,8 @@ class Ranks:
         if self.size > 1:
             import torch.distributed as dist
 
-            from koja.distributed.collectives import carry_by
-            from koja.distributed.shared_memory import lay_pipes
+            from koja.distributed.collectives import use_transport
+            from koja.distributed.shared_memory import open_pipes
 
             if dist.is_initialized():
                 return
@@ -65,7 +65,7 @@ class Ranks:
             backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
             dist.init_process_group(backend, self.meeting_place, _TIMEOUT, world_size=self.size, rank=self.rank)
             if self.share_a_machine:
-                carry_by(lay_pipes(self.rank, self.size, _TIMEOUT.total_seconds()))
+                use_transport(open_pipes(self.rank, self.size, _TIMEOUT.total_seconds()))
 
     def leave(self) -> None:
         if self.size > 1:
@@ -74,7 +74,7 @@ class Ranks:
             dist.destroy_process_group()
 
     @contextmanager
-    def out_of_sight(self) -> Iterator[None]:
+    def hide_process_group(self) -> Iterator[None]:
         """Make torch.distributed look unused, so that work runs as it would in a lone process.
 
         Ranks run different numbers of micro-batches, so a collective inside one would wait for ever.

@@ -20,17 +20,17 @@ from koja.distributed.collectives import gather
 from koja.errors import LostRankError
 
 _AWAKE_SECONDS = 0.002
-"""Waking a process takes longer than most waits for another rank do."""
+"""A rank polls for this long before it sleeps, because waking a process takes longer than most waits do."""
 
 
 class Pipes:
-    """From each rank to rank 0, and back. Calling it gives every rank's message, in rank order."""
+    """Pipes from each rank to rank 0 and back. Calling this object returns every rank's message, in rank order."""
 
     def __init__(self, rank: int, descriptors: Sequence[int], patience_seconds: float) -> None:
         self.is_leader = rank == 0
         self.patience_seconds = patience_seconds
-        self.readers = [Connection(own, writable=False) for own in descriptors[::2]]
-        self.writers = [Connection(own, readable=False) for own in descriptors[1::2]]
+        self.readers = [Connection(end, writable=False) for end in descriptors[::2]]
+        self.writers = [Connection(end, readable=False) for end in descriptors[1::2]]
 
     def __call__(self, message: bytes) -> list[bytes]:
         try:
@@ -49,29 +49,29 @@ class Pipes:
         while time.monotonic() < awake_until:
             if reader.poll():
                 return reader
-            os.sched_yield()  # to a rank that has no core of its own
+            os.sched_yield()  # Another rank may be waiting for this core.
         if not reader.poll(self.patience_seconds):
             raise TimeoutError
         return reader
 
 
-def lay_pipes(rank: int, ranks: int, patience_seconds: float) -> Pipes | None:
-    """All ranks must call it, and all get None if any cannot reach rank 0."""
+def open_pipes(rank: int, ranks: int, patience_seconds: float) -> Pipes | None:
+    """Connect every rank to rank 0. All ranks must call this, and all get None if any cannot connect."""
     pipes = [(os.pipe(), os.pipe()) for _ in range(ranks - 1) if rank == 0]
     theirs = [end for up, down in pipes for end in (down[0], up[1])]
     ours = [end for up, down in pipes for end in (up[0], down[1])]
     offers = gather(map(_offer, theirs))
     if rank:
         opened = _open(offers[2 * rank - 2], os.O_RDONLY), _open(offers[2 * rank - 1], os.O_WRONLY)
-        ours = [own for own in opened if own is not None]
-    is_laid = all(gather([rank == 0 or len(ours) == 2]))
-    for descriptor in theirs if is_laid else theirs + ours:  # so that a rank's death closes its pipes
+        ours = [end for end in opened if end is not None]
+    is_open = all(gather([rank == 0 or len(ours) == 2]))
+    for descriptor in theirs if is_open else theirs + ours:  # A rank's death must close its pipes.
         os.close(descriptor)
-    return Pipes(rank, ours, patience_seconds) if is_laid else None
+    return Pipes(rank, ours, patience_seconds) if is_open else None
 
 
 def share_memory(rank: int, size: int) -> Tensor | None:
-    """Bytes that all ranks see. All ranks must call it, and all get None if any cannot see them."""
+    """Allocate bytes that all ranks see. All ranks must call this, and all get None if any cannot see them."""
     made, memory = [], None
     if rank == 0:
         # Some builds of Python lack the function, and a limit on the size of files holds for these too.
@@ -96,6 +96,6 @@ def _offer(descriptor: int) -> tuple[Path, os.stat_result]:
 def _open(offer: tuple[Path, os.stat_result], flags: int) -> int | None:
     path, status = offer
     with suppress(OSError):
-        if os.path.samestat(path.stat(), status):  # in another container, that path is another process's file
+        if os.path.samestat(path.stat(), status):  # In another container, that path is another process's file.
             return os.open(path, flags)
     return None

@@ -1,4 +1,4 @@
-"""Starts this node's ranks and watches over them: passes signals on, and ends them all if one dies."""
+"""Starts this node's ranks and watches over them. It passes signals on, and ends all ranks if one dies."""
 
 import multiprocessing
 import os
@@ -42,13 +42,13 @@ def supervise(
                     os.kill(process.pid, number)
 
     with _meeting_file() as meeting_file:
-        if places[0].size == len(places):  # one node: meet through a file, and talk over loopback only
+        if places[0].size == len(places):  # The ranks of a single node meet through a file, and talk over loopback.
             places = [replace(place, meeting_place=f"file://{meeting_file}") for place in places]
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         if not forks:
-            resource_tracker.ensure_running()  # starting it unblocks the signals
+            resource_tracker.ensure_running()  # Starting it later would unblock the signals.
         try:
-            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until each rank has handlers of its own
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Each rank unblocks them once it has its handlers.
             for place in places:
                 reader, writer = context.Pipe(duplex=False)
                 process = context.Process(target=_rank, args=(plan, place, deadline, writer), name=f"Rank {place.rank}")
@@ -64,7 +64,7 @@ def supervise(
 
 @contextmanager
 def _meeting_file() -> Iterator[str]:
-    if sys.platform == "linux":  # a file without a name, which not even a SIGKILL leaves behind
+    if sys.platform == "linux":  # The file has no name, so not even a SIGKILL leaves it behind.
         with tempfile.TemporaryFile() as file:
             yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
     else:
@@ -90,7 +90,7 @@ def _watch(ranks: dict[Connection, Any], on_open: Callable[[Run], None]) -> Outc
     outcomes: list[Outcome] = []
     give_up = float("inf")
     while waiting and time.monotonic() < give_up:
-        # Polled, because a dead rank's loader workers can hold its pipe open.
+        # This polls, because a dead rank's loader workers can hold its pipe open.
         wait(list(waiting), timeout=0.1)
         for reader, process in list(waiting.items()):
             message = _receive(reader, process)
@@ -100,8 +100,8 @@ def _watch(ranks: dict[Connection, Any], on_open: Callable[[Run], None]) -> Outc
                 del waiting[reader]
                 outcomes.append(message)
                 give_up = min(give_up, time.monotonic() + _PATIENCE_SECONDS[message.status])
-    # The first cause: a rank that lost a neighbour says less than the neighbour does.
-    return min(outcomes, key=lambda outcome: (outcome.exit_code == 0, outcome.is_echo, not outcome.message))
+    # Report the first cause. A rank that lost another says less than the lost one does.
+    return min(outcomes, key=lambda outcome: (outcome.exit_code == 0, outcome.lost_a_rank, not outcome.message))
 
 
 def _receive(reader: Connection, process: Any) -> Path | Outcome | None:

@@ -1,4 +1,4 @@
-"""The train command: in this process, as one rank of a launcher's, or as the supervisor of ranks of its own."""
+"""Runs the train command in this process alone, as one rank of a launcher's, or as the supervisor of several."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ _DEFAULT_THREADS_PER_NODE = 2
 
 
 class _Start:
-    """What is known so far of this start, for a signal that may end it at any moment."""
+    """Holds what is known so far about this start of the command, since a signal may end it at any moment."""
 
     def __init__(self) -> None:
         self.began = time.monotonic()
@@ -44,7 +44,7 @@ class _Start:
 
 
 def train(request: Request, cores: int | None = None) -> int:
-    """Returns the exit code. Unless `threads` is set, this node's ranks divide `cores` among them."""
+    """Train, and return the exit code. Unless `threads` is set, this node's ranks divide `cores` among them."""
     start = _Start()
     ranks = Ranks.from_launcher()
     if ranks is None or ranks.size == 1:
@@ -55,24 +55,24 @@ def train(request: Request, cores: int | None = None) -> int:
     if plan.is_finished and plan.run_dir is not None:
         say_finished(plan.run_dir)
         return 0
-    own = [ranks] if ranks is not None else _own_ranks(plan)
+    local = [ranks] if ranks is not None else _ranks_to_start(plan)
     if plan.config["threads"] is None:
-        plan.config["threads"] = default_threads(plan.config, own[0].local_size, cores or _DEFAULT_THREADS_PER_NODE)
-    if ranks is None and own[0].size > 1:
+        plan.config["threads"] = default_threads(plan.config, local[0].local_size, cores or _DEFAULT_THREADS_PER_NODE)
+    if ranks is None and local[0].size > 1:
         from koja.launch.supervisor import supervise
 
-        return start.conclude(supervise(plan, own, start.signals, start.deadline(), start.open))
+        return start.conclude(supervise(plan, local, start.signals, start.deadline(), start.open))
     from koja.launch.rank_process import run_rank
 
-    opened = start.open if own[0].is_leader else lambda run: None
-    outcome = run_rank(plan, own[0], start.signals, start.deadline(), opened)
-    if own[0].local_rank == 0 or outcome.trace:  # a node may have an error of its own, such as missing data
+    opened = start.open if local[0].is_leader else lambda run: None
+    outcome = run_rank(plan, local[0], start.signals, start.deadline(), opened)
+    if local[0].local_rank == 0 or outcome.trace:  # A node may have an error of its own, such as missing data.
         return start.conclude(outcome)
     return outcome.exit_code
 
 
 def _plan_with_other_ranks(request: Request, ranks: Ranks) -> Plan:
-    """Rank 0 alone looks at the folder, since it starts to write there while slower ranks are still starting."""
+    """Let rank 0 alone make the plan, since it starts to write to the folder while slower ranks are still starting."""
     import torch
 
     if not ranks.is_leader:
@@ -84,11 +84,11 @@ def _plan_with_other_ranks(request: Request, ranks: Ranks) -> Plan:
     except KojaError as error:
         if ranks.is_leader:
             raise
-        time.sleep(1)  # a launcher ends all ranks once one exits, and rank 0 has yet to say why
+        time.sleep(1)  # A launcher ends all ranks once one exits, and rank 0 has yet to say why.
         sys.exit(error.exit_code)
 
 
-def _own_ranks(plan: Plan) -> list[Ranks]:
+def _ranks_to_start(plan: Plan) -> list[Ranks]:
     settings = plan.config["trainer"]
     count, nodes = settings["devices"], settings["num_nodes"]
     if settings["accelerator"] != "cpu" or not isinstance(count, int) or count < 0:

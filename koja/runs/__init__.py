@@ -1,1 +1,1 @@
-"""The run folder: write it, find it, load it."""
+"""Writes, finds and loads what a run stores: its folder, its checkpoints and its model."""

@@ -1,4 +1,4 @@
-"""A run's folder: its config, summary, metrics and lock. Importing this does not import torch."""
+"""A run's folder, with its config, summary, metrics and lock. Importing this does not import torch."""
 
 import errno
 import json
@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,13 @@ from koja.system.files import atomic_file, open_own, write_text, writing
 
 log = logging.getLogger(__name__)
 FORMAT = 1
-"""Of summary.json, the checkpoints and model.json alike."""
+"""The format number that summary.json, the checkpoints and model.json all carry."""
 OUTPUTS = Path("outputs")
 WEIGHTS = "model.safetensors"
 BLUEPRINT = "model.json"
 SWEEP_FILE = "sweep.json"
-SHARED_STAGE1 = "shared-stage1"
-"""Within a sweep's folder."""
+SEGMENTS_KEY = "_segments_"
+"""The key under which config.yaml lists the run's segments. The underscores keep it apart from a user's own keys."""
 MAX_CONFIG_BYTES = 1 << 20
 _LOCK_PATIENCE_SECONDS = 2
 
@@ -47,11 +47,11 @@ class Run:
         return os.path.isfile(self.summary_file)  # noqa: PTH113 (Path.is_file raises where access is denied)
 
     def has_started(self) -> bool:
-        """False too for the mere record of a sweep's job that was refused."""
+        """Say whether training began here. The folder of a sweep's refused job holds only a record of that."""
         return self.exists() and not self.summary().get("was_refused")
 
     def is_finished(self) -> bool:
-        """And its model is whole, so that there is nothing left to do."""
+        """Say whether the run has finished and its model is whole, so that there is nothing left to do."""
         from safetensors import SafetensorError, safe_open
 
         try:
@@ -69,7 +69,13 @@ class Run:
         write_text(self.summary_file, json.dumps(summary, indent=2, ensure_ascii=False) + "\n")
 
     def config(self, blocks: dict[bytes, Any] | None = None) -> dict[str, Any]:
-        """`blocks` remembers what was parsed, for a reader of many configs that changes none."""
+        """Read the run's present config. A caller that reads many, and changes none, can pass a cache as `blocks`."""
+        return {key: value for key, value in self._read_config_file(blocks).items() if key != SEGMENTS_KEY}
+
+    def segments(self) -> Any:
+        return self._read_config_file().get(SEGMENTS_KEY, [])
+
+    def _read_config_file(self, blocks: dict[bytes, Any] | None = None) -> dict[str, Any]:
         try:
             if self.config_file.stat().st_size > MAX_CONFIG_BYTES:
                 raise InputError(f"{self.config_file} is larger than {MAX_CONFIG_BYTES:,} bytes.")
@@ -78,8 +84,8 @@ class Run:
             raise InputError(f"Cannot read {self.config_file}: {error}") from error
         return check_resolved(config, self.config_file)
 
-    def write_config(self, config: dict[str, Any]) -> None:
-        write_text(self.config_file, to_yaml(config))
+    def write_config(self, config: dict[str, Any], segments: Sequence[Mapping[str, Any]] = ()) -> None:
+        write_text(self.config_file, to_yaml({**config, SEGMENTS_KEY: list(segments)}))
 
     def metrics(self) -> list[dict[str, Any]]:
         return [row for _, row in self._metric_lines()]
@@ -90,7 +96,7 @@ class Run:
             file.write(json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n")
 
     def sync_metrics(self) -> None:
-        """Before a checkpoint, so that no checkpoint is ahead of the metrics after a power cut."""
+        """Flush the metrics to disk. Done before a save, this keeps a checkpoint from being ahead of them."""
         with writing(self.metrics_file), self.metrics_file.open("rb") as file:
             os.fsync(file.fileno())
 
@@ -105,7 +111,7 @@ class Run:
     def _metric_lines(self) -> Iterator[tuple[bytes, dict[str, Any]]]:
         with suppress(FileNotFoundError), self.metrics_file.open("rb") as file:
             for line in file:
-                with suppress(ValueError):  # a kill can cut the last line short
+                with suppress(ValueError):  # A kill can cut the last line short.
                     row = json.loads(line)
                     if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("tick"), int):
                         yield line, row
@@ -117,8 +123,8 @@ class Run:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
         descriptor = open_own(self._lock_file, os.O_RDWR)
-        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS  # a process that was just killed may still be dying
-        while not self._try(descriptor, os.F_TLOCK):
+        deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS  # A killed process may still be dying.
+        while not self._lockf(descriptor, os.F_TLOCK):
             if time.monotonic() > deadline:
                 os.close(descriptor)
                 raise InputError(f"Another process is training in {self.path}. Stop it, or choose another run_dir.")
@@ -131,17 +137,17 @@ class Run:
             self._lock = None
 
     def is_locked(self) -> bool:
-        """For other processes to ask: closing any handle on the file would drop the asker's own lock."""
+        """Say whether another process holds the lock. The holder must not ask, since that would drop its lock."""
         try:
             descriptor = os.open(self._lock_file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError:
             return False
         try:
-            return not self._try(descriptor, os.F_TEST)
+            return not self._lockf(descriptor, os.F_TEST)
         finally:
             os.close(descriptor)
 
-    def _try(self, descriptor: int, command: int) -> bool:
+    def _lockf(self, descriptor: int, command: int) -> bool:
         with writing(self._lock_file):
             try:
                 os.lockf(descriptor, command, 0)
@@ -153,9 +159,9 @@ class Run:
 
 
 def _load_yaml(content: bytes, blocks: dict[bytes, Any] | None = None) -> Any:
-    """Parsing is most of the time of a listing, and most top-level keys read the same in all of a folder's runs."""
+    """Parse YAML, caching each top-level block in `blocks`. That speeds up listings, whose runs share most blocks."""
     if blocks is not None:
-        with suppress(yaml.YAMLError, TypeError, ValueError):  # as from an alias of another block's
+        with suppress(yaml.YAMLError, TypeError, ValueError):  # A block may refer to another, and fail alone.
             config: dict[str, Any] = {}
             for block in filter(None, re.split(rb"(?m)^(?=\w+:\s)", content)):
                 if block not in blocks:
@@ -174,7 +180,7 @@ def runs_under(folder: Path) -> Iterator[Run]:
 
 
 def find_run(name: str | os.PathLike[str]) -> Run:
-    """The run that the user means by a run folder, its `model/` folder, or `last`."""
+    """Find the run that the user means by a run folder, its `model/` folder, or `last`."""
     if name == "last":
         latest = max(runs_under(OUTPUTS), key=lambda run: run.summary_file.stat().st_mtime_ns, default=None)
         if latest is None:
@@ -208,10 +214,10 @@ def check_format(content: Any, path: Path) -> None:
 
 
 def check_resolved(config: Any, source: object) -> dict[str, Any]:
-    """A stored config is plain, resolved data, so an interpolation in one is never koja's own."""
+    """Refuse a config that holds anything but plain, resolved values, which is all that koja stores."""
     if not isinstance(config, dict):
         raise InputError(f"{source} does not hold a config.")
-    pending, budget = [config], 100_000  # YAML aliases can make a small file endless
+    pending, budget = [config], 100_000  # YAML aliases can make a small file endless.
     while pending:
         value = pending.pop()
         if (budget := budget - 1) < 0:
@@ -230,7 +236,7 @@ def to_yaml(config: dict[str, Any]) -> str:
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Every value by its dotted key."""
+    """Map the dotted key of every value to that value."""
     flat: dict[str, Any] = {}
     for name, value in config.items():
         flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) and value else {f"{prefix}{name}": value}

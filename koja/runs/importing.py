@@ -1,4 +1,4 @@
-"""Import what a `_target_` names, or say which line kept it from being imported."""
+"""Imports what a `_target_` names, or says which line kept it from being imported."""
 
 import pkgutil
 import traceback
@@ -40,4 +40,4 @@ def _advice(name: str, error: Exception) -> str:
         return " Give --config-dir, or put its folder on PYTHONPATH."
     lines = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
     place = f" See {short(Path(lines[-1].filename))}, line {lines[-1].lineno}." if lines else ""
-    return place + " Import from pytorch_lightning instead." * (missing == "lightning")
+    return f"{place} Import from pytorch_lightning instead." if missing == "lightning" else place

@@ -1,4 +1,4 @@
-"""Runs side by side, the best first: for `koja runs`, and for a sweep's ranking and report."""
+"""Lists runs side by side with the best first, for `koja runs` and for a sweep's ranking and report."""
 
 import json
 import logging
@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from koja.errors import InputError
-from koja.runs.folder import SHARED_STAGE1, SWEEP_FILE, Run, flatten, read_versioned_json, runs_under
+from koja.runs.folder import SWEEP_FILE, Run, flatten, read_versioned_json, runs_under
 from koja.system.display import command, printed, printed_seconds, short
 
 log = logging.getLogger(__name__)
 PRUNED = "Pruned"
+SHARED_STAGES = "shared-stage1"
+"""The folder within a sweep's that holds the first stages which its jobs share."""
 _MAX_KEYS_SHOWN = 8
 _FOLLOW_THE_SEED = ("seed", "stage1.seed", "stage1.run")
 _NEVER_COMPARED = ("run_dir", "trainer.enable_progress_bar")
@@ -25,9 +27,9 @@ class Listed:
     run: Run
     summary: dict[str, Any]
     config: dict[str, Any]
-    """By dotted key."""
+    """The run's config, by dotted key."""
     differs: dict[str, Any] = field(default_factory=dict)
-    """Its values of the keys on which the runs disagree."""
+    """This run's values of the keys on which the listed runs disagree."""
 
     @property
     def metric(self) -> str | None:
@@ -39,7 +41,7 @@ class Listed:
 
     @property
     def value(self) -> float | None:
-        """The main metric's latest, which is that of the weights in `model/`."""
+        """The latest value of the main metric, which is that of the weights in `model/`."""
         value = _mapping(self.summary.get("metrics")).get(str(self.metric))
         return value if isinstance(value, int | float) and math.isfinite(value) else None
 
@@ -61,34 +63,30 @@ class SeedGroup(NamedTuple):
     deviation: float
 
 
-def list_runs(folder: Path) -> list[dict[str, Any]]:
-    """Each run's summary, with its `path` and, under `differs`, its values of the keys on which the runs disagree."""
-    return [listed.plain() for listed in listed_runs(folder)]
-
-
 def listed_runs(folder: Path) -> list[Listed]:
-    """By metric; finished ones first, and then by its value. A sweep's shared stages are left out."""
+    """List the runs in `folder` by their main metric, finished ones first. A sweep's shared stages are left out."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder.")
     runs, blocks = [], dict[bytes, Any]()
     for run in runs_under(folder):
-        if run.path.parent.name != SHARED_STAGE1 or SHARED_STAGE1 in folder.absolute().parts:
+        if run.path.parent.name != SHARED_STAGES or SHARED_STAGES in folder.absolute().parts:
             try:
                 runs.append(Listed(run, current_summary(run), flatten(run.config(blocks))))
             except InputError as error:
                 log.warning("%s", error)
     keys = _differing_keys(
-        [own.config for own in runs if not own.summary.get("was_refused")], [own.config for own in runs]
+        [entry.config for entry in runs if not entry.summary.get("was_refused")], [entry.config for entry in runs]
     )
-    for own in runs:
-        own.differs = {key: own.config.get(key) for key in keys}
+    for entry in runs:
+        entry.differs = {key: entry.config.get(key) for key in keys}
     return sorted(
-        runs, key=lambda own: (own.value is None, str(own.metric), not own.is_finished, _loss(own, own.value))
+        runs,
+        key=lambda entry: (entry.value is None, str(entry.metric), not entry.is_finished, _loss(entry, entry.value)),
     )
 
 
 def _differing_keys(whole: list[dict[str, Any]], every: list[dict[str, Any]]) -> list[str]:
-    """Those with two values, and those that only some runs of one recipe and model have."""
+    """Find the keys that have two values, and those that only some runs of one recipe and model have."""
     first: dict[str, Any] = {}
     differing = {key for config in every for key, value in config.items() if first.setdefault(key, value) != value}
     usual: dict[str, Any] = {}
@@ -102,23 +100,23 @@ def _differing_keys(whole: list[dict[str, Any]], every: list[dict[str, Any]]) ->
 def current_summary(run: Run) -> dict[str, Any]:
     summary = run.summary()
     if summary.get("status") == "running" and not run.is_locked():
-        summary = run.summary()  # it may have ended in between
+        summary = run.summary()  # The run may have ended since the first reading.
         if summary["status"] == "running":
             summary |= {"status": "interrupted", "reason": "Killed without notice."}
     return summary
 
 
 def over_seeds(runs: Sequence[Listed]) -> list[SeedGroup]:
-    """Finished runs that differ in nothing but their seed, the best mean first."""
+    """Group the finished runs that differ in nothing but their seed, with the best mean first."""
     alike: dict[str, dict[Any, Listed]] = {}
-    for own in runs:
-        if own.is_finished and own.value is not None and "seed" in own.differs:
-            others = {key: value for key, value in own.differs.items() if key not in _FOLLOW_THE_SEED}
-            alike.setdefault(json.dumps([own.metric, others]), {}).setdefault(str(own.differs["seed"]), own)
+    for entry in runs:
+        if entry.is_finished and entry.value is not None and "seed" in entry.differs:
+            others = {key: value for key, value in entry.differs.items() if key not in _FOLLOW_THE_SEED}
+            alike.setdefault(json.dumps([entry.metric, others]), {}).setdefault(str(entry.differs["seed"]), entry)
     groups = []
     for members in (list(seeds.values()) for seeds in alike.values() if len(seeds) > 1):
-        mean = statistics.fmean(values := [own.value or 0.0 for own in members])
-        groups.append(SeedGroup(members, mean, math.sqrt(sum((own - mean) ** 2 for own in values) / (len(values) - 1))))
+        values = [entry.value or 0.0 for entry in members]
+        groups.append(SeedGroup(members, statistics.fmean(values), statistics.stdev(values)))
     return sorted(groups, key=lambda group: (str(group.runs[0].metric), _loss(group.runs[0], group.mean)))
 
 
@@ -128,15 +126,15 @@ def shown_keys(runs: Sequence[Listed]) -> list[str]:
 
 
 def ranking(runs: Sequence[Listed], within: Path | None = None) -> str:
-    """As tables of text. Runs are named from `within`, or else from the current folder."""
+    """Lay the runs out as tables of text. They are named from `within`, or else from the current folder."""
     keys = shown_keys(runs)
     titles = {key: key.removeprefix("choices.") for key in keys}
     rows: list[list[Any]] = [["run", "status", "ticks", "time", *titles.values(), "main metric"]]
-    for own in runs:
-        name = short(own.run.path) if within is None else own.run.path.relative_to(within.absolute())
-        progress = own.status, own.summary.get("ticks"), printed_seconds(own.summary.get("seconds"))
-        score = "" if own.value is None else f"{own.metric} {printed(own.value)}"
-        rows.append([name, *progress, *(own.differs[key] for key in keys), score])
+    for entry in runs:
+        name = short(entry.run.path) if within is None else entry.run.path.relative_to(within.absolute())
+        progress = entry.status, entry.summary.get("ticks"), printed_seconds(entry.summary.get("seconds"))
+        score = "" if entry.value is None else f"{entry.metric} {printed(entry.value)}"
+        rows.append([name, *progress, *(entry.differs[key] for key in keys), score])
     if not (groups := over_seeds(runs)):
         return _aligned(rows)
     keys = [key for key in keys if key not in _FOLLOW_THE_SEED]
@@ -148,7 +146,7 @@ def ranking(runs: Sequence[Listed], within: Path | None = None) -> str:
 
 
 def best_command(folder: Path, best: Listed) -> str | None:
-    """The command that repeats a finished job of the sweep in `folder`."""
+    """Return the command that repeats a finished job of the sweep in `folder`."""
     if not (folder / SWEEP_FILE).is_file() or not best.is_finished or best.value is None:
         return None
     arguments = _mapping(read_versioned_json(folder / SWEEP_FILE).get("jobs")).get(best.run.path.name)
@@ -158,7 +156,7 @@ def best_command(folder: Path, best: Listed) -> str | None:
 def _aligned(rows: list[list[Any]]) -> str:
     from rich.cells import cell_len, set_cell_size
 
-    cells = [["-" if own is None else printed(own) for own in row] for row in rows]
+    cells = [["-" if cell is None else printed(cell) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells)
 

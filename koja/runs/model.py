@@ -1,19 +1,21 @@
-"""`model/`: weights in safetensors and, in JSON, a blueprint from which to build the network around them."""
+"""A run's `model/` folder: the weights as safetensors, and a JSON blueprint from which the network is built again."""
 
 import json
 import logging
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from koja.contract import ConstructorArguments, NetworkOffer
 from koja.errors import InputError, WriteError
 from koja.runs.folder import BLUEPRINT, FORMAT, WEIGHTS, Run, check_resolved, find_run, read_versioned_json
-from koja.runs.targets import build, check_trust
+from koja.runs.targets import build
+from koja.runs.trust import check_trust
 from koja.system.display import expand
 from koja.system.files import atomic_folder
 
@@ -24,20 +26,40 @@ class Blueprint(TypedDict):
     network: dict[str, Any]
     """The `_target_` node: `model.network` if the config has one, and otherwise all of `model`."""
     spec: dict[str, Any]
-    """From the data module."""
+    """The data module's `spec()`."""
     stage1: NotRequired["Blueprint"]
-    """The network that this one is built on."""
+    """The blueprint of the earlier stage's network, which this one is built on."""
+
+
+class BaseNetwork(NamedTuple):
+    """An earlier stage's network, on which a later stage builds."""
+
+    network: nn.Module | None
+    """This is None if a checkpoint of the later stage will supply the weights."""
+    blueprint: Blueprint
+
+
+def make_blueprint(network: dict[str, Any], spec: dict[str, Any], base: BaseNetwork | None) -> Blueprint:
+    blueprint = Blueprint(network=network, spec=spec)
+    if base is not None:
+        blueprint["stage1"] = base.blueprint
+    return blueprint
+
+
+def base_of(blueprint: Blueprint, source: Path, trusted: Collection[str]) -> BaseNetwork:
+    """Return the base that a stored blueprint names, without its weights."""
+    return BaseNetwork(None, _check_blueprint(blueprint.get("stage1"), source, trusted))
 
 
 def load(run: str | os.PathLike[str]) -> Any:
-    """A run's trained network, on the CPU and in evaluation mode. `run` is a run folder, its `model/`, or "last"."""
+    """Load a run's trained network, on the CPU and in evaluation mode. `run` is its folder, its `model/` or "last"."""
     return load_with_blueprint(run)[0]
 
 
 def load_with_blueprint(run: str | os.PathLike[str], trusted: Collection[str] = ()) -> tuple[nn.Module, Blueprint]:
     folder = _model_folder(run)
     stored = read_versioned_json(folder / BLUEPRINT)
-    blueprint = check_blueprint(stored, folder / BLUEPRINT, trusted)
+    blueprint = _check_blueprint(stored, folder / BLUEPRINT, trusted)
     network = build_network(blueprint, saved_files=folder)
     try:
         network.load_state_dict(load_file(folder / WEIGHTS) | stored.get("extra_state", {}))
@@ -46,7 +68,7 @@ def load_with_blueprint(run: str | os.PathLike[str], trusted: Collection[str] = 
     return network.eval(), blueprint
 
 
-def check_blueprint(stored: Any, source: Path, trusted: Collection[str] = ()) -> Blueprint:
+def _check_blueprint(stored: Any, source: Path, trusted: Collection[str] = ()) -> Blueprint:
     if not isinstance(stored, dict) or not isinstance(stored.get("spec"), dict):
         raise InputError(f"{source} does not describe a model.")
     blueprint = Blueprint(network=check_resolved(stored.get("network"), source), spec=stored["spec"])
@@ -54,22 +76,22 @@ def check_blueprint(stored: Any, source: Path, trusted: Collection[str] = ()) ->
         raise InputError(f"{source} does not describe a model.")
     check_trust(blueprint["network"], source, trusted)
     if "stage1" in stored:
-        blueprint["stage1"] = check_blueprint(stored["stage1"], source, trusted)
+        blueprint["stage1"] = _check_blueprint(stored["stage1"], source, trusted)
     return blueprint
 
 
 def build_network(
-    blueprint: Blueprint, stage1: nn.Module | None = None, key: str = "model", saved_files: Path | None = None
+    blueprint: Blueprint, base: nn.Module | None = None, key: str = "model", saved_files: Path | None = None
 ) -> nn.Module:
-    """With fresh weights, but for those of a `stage1` that is given. `saved_files` is where `save_files` wrote."""
-    offered: dict[str, Any] = {"spec": blueprint["spec"], "saved_files": saved_files}
+    """Build a network with fresh weights, around the earlier stage's trained network if `base` gives one."""
+    offered = ConstructorArguments(spec=blueprint["spec"], saved_files=saved_files)
     if "stage1" in blueprint:
-        offered["stage1"] = build_network(blueprint["stage1"], saved_files=saved_files) if stage1 is None else stage1
+        offered["stage1"] = build_network(blueprint["stage1"], saved_files=saved_files) if base is None else base
     return build(blueprint["network"], key, **offered)
 
 
 def split_state(network: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors of a state dict, and what `get_extra_state` added to it."""
+    """Split a network's state dict into its tensors and what `get_extra_state` added."""
     state = network.state_dict()
     extra = {name: value for name, value in state.items() if not isinstance(value, Tensor)}
     try:
@@ -81,10 +103,10 @@ def split_state(network: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def export(network: nn.Module, blueprint: Blueprint, folder: Path) -> None:
     tensors, extra = split_state(network)
-    # Cloned because safetensors refuses tied weights.
+    # The tensors are cloned because safetensors refuses tied weights.
     weights = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with atomic_folder(folder) as partial:
-        if (save_files := getattr(network, "save_files", None)) is not None:
+        if (save_files := NetworkOffer.of(network).save_files) is not None:
             save_files(partial)
         text = json.dumps({"format": FORMAT, **blueprint, "extra_state": extra}, indent=1, ensure_ascii=False)
         (partial / BLUEPRINT).write_text(text + "\n", encoding="utf-8")
@@ -92,7 +114,7 @@ def export(network: nn.Module, blueprint: Blueprint, folder: Path) -> None:
             save_file(weights, partial / WEIGHTS)
         except SafetensorError as error:
             raise WriteError(f"Cannot write {folder / WEIGHTS}: {error}.") from error
-        (partial / WEIGHTS).chmod((partial / BLUEPRINT).stat().st_mode)  # safetensors ignores the umask
+        (partial / WEIGHTS).chmod((partial / BLUEPRINT).stat().st_mode)  # safetensors ignores the umask.
 
 
 def _model_folder(name: str | os.PathLike[str]) -> Path:

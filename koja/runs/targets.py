@@ -1,30 +1,22 @@
-"""Turn `_target_` nodes into objects, and decide which targets a stored run may name.
+"""Turns the `_target_` nodes of a config into objects.
 
 Nodes are plain containers. Hydra's `instantiate` is not used, because it evaluates `${...}` in every string that it
 is given, and a stored run's strings may come from a stranger.
 """
 
 import functools
-import importlib
 import inspect
-import os
-import sys
 import types
 import typing
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, Unpack
 
+from koja.contract import ConstructorArguments
 from koja.errors import InputError, suggest
 from koja.runs.importing import locate
 
 _RESERVED = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
-_HARMLESS_BASES = (
-    "torch.nn.modules.module.Module",
-    "koja.data.module.ScheduledDataModule",
-    "koja.hooks.statistics.ActivationStatistics",
-)
 _SCALARS: dict[Any, tuple[str, tuple[type, ...]]] = {
     int: ("a whole number", (int,)),
     float: ("a number", (int, float)),
@@ -34,8 +26,8 @@ _SCALARS: dict[Any, tuple[str, tuple[type, ...]]] = {
 }
 
 
-def build(node: Any, key: str, **offered: Any) -> Any:
-    """Make what `node` describes, nested targets first. Of `offered`, its target gets those that it has a name for.
+def build(node: Any, key: str, **offered: Unpack[ConstructorArguments]) -> Any:
+    """Make what `node` describes, nested targets first. The target gets those of `offered` that it takes.
 
     A null that the target has no name for is dropped: that is how a preset clears the keys of a target it replaces.
     """
@@ -56,20 +48,19 @@ def build(node: Any, key: str, **offered: Any) -> Any:
     make = functools.partial(target, *build(node.get("_args_", []), key), **arguments)
     if node.get("_partial_"):
         return make
-    with suppress(ValueError):  # no signature
+    with suppress(ValueError):  # Some targets have no signature.
         try:
             inspect.signature(target).bind(*make.args, **make.keywords)
         except TypeError as error:
-            advice = " If it should get data.path, give it `_partial_: true`." * (
-                key.startswith("data.") and "missing" in str(error)
-            )
+            lacks_path = key.startswith("data.") and "missing" in str(error)
+            advice = " If it should get data.path, give it `_partial_: true`." if lacks_path else ""
             raise InputError(f"{key} ({node['_target_']}): {error}.{advice}") from None
     return make()
 
 
 def check_arguments(config: Any, key: str) -> None:
     """Refuse keys that a target does not take, and values that its annotations rule out, without making anything."""
-    for place, node in _nodes(config, key):
+    for place, node in target_nodes(config, key):
         target = locate(node["_target_"], place)
         parameters = _parameters(target)
         takes_any = not parameters or _takes_any(target)
@@ -79,91 +70,35 @@ def check_arguments(config: Any, key: str) -> None:
             elif name not in _RESERVED and value is not None and not takes_any:
                 known = [f"{place}.{other}" for other in parameters]
                 inner = [
-                    f"{place}.{own}.{name}" for own, child in node.items() if isinstance(child, dict) and name in child
+                    f"{place}.{part}.{name}"
+                    for part, child in node.items()
+                    if isinstance(child, dict) and name in child
                 ]
                 advice = f" Did you mean {inner[0]}?" if inner else suggest(f"{place}.{name}", known)
                 raise InputError(f"{node['_target_']} takes no {place}.{name}.{advice}")
 
 
-def foreign_packages(config: Any) -> set[str]:
-    """The packages that `config` names and that a stored run may use only on the user's word."""
-    names = (str(node["_target_"]) for _, node in _nodes(config, ""))
-    return {name.split(".")[0] for name in names if not _within(name, ("koja", "torch.optim"))}
-
-
-def trust_prefix(config: Any) -> str:
-    """What a printed command needs before it, to be allowed to load this config."""
-    trusted = ",".join(sorted(foreign_packages(config)))
-    return f"KOJA_TRUST={trusted} " * bool(trusted)
-
-
-def check_trust(config: Any, source: Path, also: Collection[str] = ()) -> None:
-    """Refuse a stored config that could run code of its author's choosing. Nothing untrusted is imported."""
-    trusted = [*os.environ.get("KOJA_TRUST", "").replace(",", " ").split(), *also]
-    for key, node in _nodes(config, ""):
-        name = node["_target_"]
-        if not (isinstance(name, str) and _is_trusted(name, key, trusted)):
-            raise InputError(
-                f"{source} names the target {name!r}. A stored run may use only koja's own models and data modules, "
-                "torch's optimisers, and the packages listed in KOJA_TRUST. If you trust this run, repeat the "
-                f"command with KOJA_TRUST={','.join(sorted(foreign_packages(config))) or 'PACKAGE'}."
-            )
-
-
-def _is_trusted(name: str, key: str, trusted: Collection[str]) -> bool:
-    if not _within(name, ["koja", "torch.optim", *trusted]) or any(part.startswith("__") for part in name.split(".")):
-        return False
-    if _within(name, trusted):
-        with _current_folder_importable(), suppress(ImportError):
-            importlib.import_module(name.split(".")[0])
-    target = locate(name, key)
-    # A dotted name can walk out of its package through an import, as in `koja.system.files.os.system`.
-    home = getattr(target, "__module__", None) or ""
-    if _within(home, trusted):
-        return True
-    if not isinstance(target, type):
-        return False
-    if _within(home, ["torch.optim"]):
-        return True
-    # koja's other classes and functions write files and start processes.
-    bases = {f"{base.__module__}.{base.__name__}" for base in target.__mro__}
-    return _within(home, ["koja"]) and not bases.isdisjoint(_HARMLESS_BASES)
-
-
-@contextmanager
-def _current_folder_importable() -> Iterator[None]:
-    """Only for a moment: the current folder may be the stranger's, and libraries try optional imports."""
-    sys.path.append(str(Path.cwd()))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(Path.cwd()))
-
-
-def _within(name: str, packages: Collection[str]) -> bool:
-    return any(name == package or name.startswith(f"{package}.") for package in packages)
-
-
-def _nodes(value: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+def target_nodes(value: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield every mapping within `value` that has a `_target_`, with its dotted key."""
     if isinstance(value, dict):
         if "_target_" in value:
             yield key, value
         for name, child in value.items():
-            yield from _nodes(child, f"{key}.{name}".lstrip("."))
+            yield from target_nodes(child, f"{key}.{name}".lstrip("."))
     elif isinstance(value, list):
         for child in value:
-            yield from _nodes(child, key)
+            yield from target_nodes(child, key)
 
 
 def _signatures(target: Callable[..., Any]) -> Iterator[inspect.Signature]:
-    """The target's signature and, for as long as one passes `**kwargs` on, that of its next base class."""
+    """Yield the target's signature and, for as long as one passes `**kwargs` on, that of its next base class."""
     makers = [vars(base).get("__init__") for base in target.__mro__[:-1]] if isinstance(target, type) else [target]
     for maker in filter(None, makers):
         try:
             signature = inspect.signature(maker)
         except (TypeError, ValueError):
             return
-        with suppress(Exception):  # annotations may name what was imported only for the type checker
+        with suppress(Exception):  # An annotation may name what only the type checker imports.
             signature = inspect.signature(maker, eval_str=True)
         yield signature
         if not _has_kwargs(signature):

@@ -1,6 +1,6 @@
-"""`-m`: many jobs, each a process and a run folder of its own. A sweep's state is its folder, so it resumes too.
+"""`-m` runs many jobs, each in a process and a run folder of its own. A sweep's state is its folder, so it resumes too.
 
-What to run: `definition`, `jobs`, `grid`, `search`. Where: `local`, `cluster`. The loop: `conductor`.
+`grid` and `search` choose the jobs, `local` and `cluster` start them, and `conductor` is the loop between the two.
 """
 
 from koja.sweeps.conductor import first_request, sweep

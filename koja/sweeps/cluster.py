@@ -1,4 +1,4 @@
-"""Jobs on Slurm, through submitit. A preempted one saves and is requeued, and its run folder does the rest."""
+"""Starts jobs on Slurm, through submitit. A preempted job saves and is requeued, and its run folder does the rest."""
 
 import logging
 import math
@@ -40,7 +40,7 @@ class Task:
             signal.signal(number, lambda *_: self._child.terminate())
         self._child.join()
         if (code := self._child.exitcode or 0) > 128:
-            os._exit(code)  # a result would tell the sweep that the job is over, while Slurm may be requeueing it
+            os._exit(code)  # A result would tell the sweep that the job is over, while Slurm may requeue it.
         if code < 0:
             self.job.record_failure(f"Killed by {signal.Signals(-code).name}.")
 
@@ -53,7 +53,7 @@ class Task:
 
 
 def _enter(job: Job) -> None:
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning goes to every process of the step
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit's warning goes to every process of the step.
     run_job(job, None, {}, is_alone=True)
 
 
@@ -66,7 +66,7 @@ class ClusterJob:
 
     def exit_code(self) -> int | None:
         job, state = self._job, None if self._submitted is None else self._cluster.state_of(self._submitted)
-        if job.run.is_locked() or (state in _ACTIVE and not self._is_stopping):  # it may be from an earlier start
+        if job.run.is_locked() or (state in _ACTIVE and not self._is_stopping):  # An earlier start may have begun it.
             self._active_at = time.monotonic()
             return None
         if job.is_finished():
@@ -88,7 +88,7 @@ class ClusterJob:
 
 
 class Cluster:
-    """`options` are those of submitit's SlurmExecutor, such as `partition`, `time` in minutes and `gpus_per_node`."""
+    """Submits jobs. `options` are those of submitit's SlurmExecutor, such as `partition` and `time` in minutes."""
 
     poll_seconds = 1.0
 
@@ -114,13 +114,13 @@ class Cluster:
         return ClusterJob(self, job)
 
     def submit(self, job: Job) -> Any:
-        """None if it must wait, as for a limit on a user's queued jobs."""
+        """Submit a job, or return None if it must wait, as it must at a limit on a user's queued jobs."""
         if time.monotonic() - self._refused_at < _PATIENCE_SECONDS:
             return None
         try:
             submitted = self._executor.submit(Task(job))
         except RuntimeError as error:
-            if not any(self.state_of(own) in _ACTIVE for own in self._submitted):
+            if not any(self.state_of(other) in _ACTIVE for other in self._submitted):
                 raise KojaError(f"Slurm refuses the job: {error}") from error
             log.warning("Slurm refuses another job for now: %s", error)
             self._refused_at = time.monotonic()
@@ -130,7 +130,7 @@ class Cluster:
         return submitted
 
     def state_of(self, submitted: Any) -> str:
-        """One question to Slurm serves all jobs. submitit's own asking slows to once in ten minutes."""
+        """Return a job's state. This forces a query now and then, as submitit's slow to one in ten minutes."""
         if not self._is_slurm:
             return submitted.state
         if submitted.paths.result_pickle.exists():
@@ -140,7 +140,7 @@ class Cluster:
         return (submitted.get_info("force" if is_due else "cache").get("State") or "UNKNOWN").split()[0]
 
     def find(self, job: Job) -> Any:
-        """The job, if an earlier start of the sweep left it in Slurm's queue."""
+        """Return the submitted job, if an earlier start of the sweep left it in Slurm's queue."""
         file = self._logs / f"{job.folder.name}.id"
         if not self._is_slurm or not file.is_file() or not (id := file.read_text()).isdecimal():
             return None

@@ -10,12 +10,13 @@ from typing import Any, Protocol
 
 from koja.config.compose import default_threads
 from koja.config.overrides import Override, parse_interval
+from koja.config.paths import path_keys
 from koja.config.plan import new_dated_folder
 from koja.errors import InputError, KojaError
 from koja.reports.pages import write_sweep_report
 from koja.runs.folder import OUTPUTS, Run
 from koja.runs.listing import best_command, listed_runs, ranking
-from koja.runs.targets import trust_prefix
+from koja.runs.trust import trust_prefix
 from koja.sweeps.definition import Definition, Ledger
 from koja.sweeps.grid import Grid
 from koja.sweeps.jobs import Job, JobRequest
@@ -30,6 +31,8 @@ _REPORT_SECONDS = 30
 
 
 class Source(Protocol):
+    """Where the jobs come from: a `Grid` or a `Search`."""
+
     total: int
 
     def requests(self) -> Iterator[JobRequest]: ...
@@ -39,7 +42,7 @@ class Source(Protocol):
 
 
 def sweep(arguments: Sequence[str], config_dir: Path | None) -> int:
-    """Returns the exit code."""
+    """Run a sweep, or go on with one, and return the exit code."""
     signals = StopSignals(lambda number: end_children())
     definition = Definition.of(arguments, config_dir)
     source, kind = _source(definition)
@@ -52,7 +55,8 @@ def sweep(arguments: Sequence[str], config_dir: Path | None) -> int:
     if ledger.content.get("kind", kind) != kind:
         raise InputError(f"{folder} holds a {ledger.content['kind']}, and this is a {kind}. Choose another folder.")
     launcher = _launcher(definition, folder, ledger, kind)
-    jobs = _recorded(source.jobs(folder, ledger), definition, ledger, kind)
+    stored_arguments = definition.arguments_to_store(path_keys(config, is_stored=definition.is_stored))
+    jobs = _recorded(source.jobs(folder, ledger), config_dir, ledger, kind=kind, arguments=stored_arguments)
     conductor = _Conductor(source, launcher, folder, signals)
     try:
         conductor.conduct(jobs)
@@ -101,7 +105,7 @@ class _Conductor:
                 return
 
     def _next(self, jobs: Iterator[Job], waiting: list[Job]) -> Job | None:
-        """A job waits while its stage 1 trains. Few are drawn ahead, so that a search stays informed."""
+        """Pick a job that need not wait for its first stage. Few are drawn ahead, so that a search stays informed."""
         for job in waiting:
             if job.needs in self._codes:
                 waiting.remove(job)
@@ -110,7 +114,7 @@ class _Conductor:
             if drawn.needs is None or drawn.needs in self._codes:
                 return drawn
             waiting.append(drawn)
-            if all(drawn.needs is not own for own, _ in self._running.values()):
+            if all(drawn.needs is not running for running, _ in self._running.values()):
                 return drawn.needs
         return None
 
@@ -160,7 +164,7 @@ def _source(definition: Definition) -> tuple[Source, str]:
 
 
 def _first_config(source: Source) -> dict[str, Any]:
-    """A mistake that every job shares is refused before there is a folder."""
+    """Return the first config that composes. A mistake that all jobs share is refused before a folder is made."""
     errors = []
     for request in source.requests():
         request.make_recipe_importable()
@@ -186,9 +190,9 @@ def _launcher(definition: Definition, folder: Path, ledger: Ledger, kind: str) -
     return Local(slots, cores)
 
 
-def _recorded(jobs: Iterator[Job], definition: Definition, ledger: Ledger, kind: str) -> Iterator[Job]:
-    """Each once the ledger has the arguments that repeat it."""
-    flags = [] if definition.config_dir is None else ["--config-dir", str(definition.config_dir)]
+def _recorded(jobs: Iterator[Job], config_dir: Path | None, ledger: Ledger, **facts: Any) -> Iterator[Job]:
+    """Yield each job once the ledger holds the arguments that would repeat it."""
+    flags = [] if config_dir is None else ["--config-dir", str(config_dir)]
     for job in jobs:
         overrides = [*job.request.overrides]
         if (cores := ledger.content.get("cores_per_job")) and job.config and job.config["threads"] is None:
@@ -196,12 +200,12 @@ def _recorded(jobs: Iterator[Job], definition: Definition, ledger: Ledger, kind:
             if isinstance(devices, int) and not job.config["bitwise"]:
                 overrides.append(Override("threads", default_threads(job.config, devices, cores)))
         entries = ledger.content["jobs"] | {job.folder.name: [*flags, *map(str, overrides)]}
-        ledger.update(kind=kind, **definition.record(), jobs=entries)
+        ledger.update(**facts, jobs=entries)
         yield job
 
 
 def _print_results(folder: Path) -> bool:
-    """Whether any job has finished."""
+    """Print the ranking, and say whether any job has finished."""
     if not (runs := listed_runs(folder)):
         return False
     print(ranking(runs, within=folder))
@@ -209,4 +213,4 @@ def _print_results(folder: Path) -> bool:
         print(f"\nTo repeat the best:\n  {repeat}")
     with suppress(KojaError):
         log.info("The sweep's report is %s.", short(write_sweep_report(folder)))
-    return any(own.is_finished for own in runs)
+    return any(run.is_finished for run in runs)

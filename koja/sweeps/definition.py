@@ -1,8 +1,7 @@
-"""What a command line means by a sweep: its jobs' arguments, its own `sweep.*` keys, and its folder."""
+"""Reads what a command line means by a sweep: its jobs' arguments, its own `sweep.*` keys, and its folder."""
 
 import json
-import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +13,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from koja.config.compose import Request
-from koja.config.overrides import PATH_KEYS, Override, key_of, parse, parse_sweep
+from koja.config.overrides import Override, key_of, parse, parse_sweep
+from koja.config.paths import PATH_KEYS, absolute
 from koja.errors import InputError, check_counts, suggest
 from koja.runs.folder import FORMAT, SWEEP_FILE, read_versioned_json
 from koja.system.display import command, expand, short
@@ -22,8 +22,8 @@ from koja.system.files import write_text
 
 _ALIASES = {"hydra.sweeper.n_trials": "sweep.trials", "hydra.launcher.n_jobs": "sweep.parallel"}
 _LAUNCHERS = ("local", "slurm", "submitit_local")
-_WHERE = ("sweep.parallel", "sweep.launcher", "sweep.slurm")
-"""These belong to a machine, and could name commands to run, so they are never taken from a folder."""
+_MACHINE_KEYS = ("sweep.parallel", "sweep.launcher", "sweep.slurm")
+"""These keys belong to a machine, and could name commands to run, so they are never taken from a folder."""
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Settings:
 
     @classmethod
     def of(cls, overrides: Sequence[Override]) -> "Settings":
-        settings, known = cls(), [f"sweep.{own.name}" for own in fields(cls)]
+        settings, known = cls(), [f"sweep.{entry.name}" for entry in fields(cls)]
         for override in overrides:
             if override.key.startswith("sweep.slurm."):
                 settings.slurm[override.key.removeprefix("sweep.slurm.")] = override.value
@@ -59,7 +59,7 @@ class Settings:
 @dataclass
 class Definition:
     by_key: dict[str, str]
-    """Every argument."""
+    """Every argument as it was typed, under its key."""
     config_dir: Path | None
     folder: Path | None
     is_stored: bool
@@ -82,28 +82,34 @@ class Definition:
 
     @property
     def arguments(self) -> list[str]:
-        """The jobs'."""
+        """The arguments that go to the jobs."""
         return [text for key, text in self.by_key.items() if not key.startswith("sweep.")]
 
     @cached_property
     def settings(self) -> Settings:
-        own = ((key, text) for key, text in self.by_key.items() if key.startswith("sweep."))
-        return Settings.of([replace(parse(text), key=key) for key, text in own])
+        typed = ((key, text) for key, text in self.by_key.items() if key.startswith("sweep."))
+        return Settings.of([replace(parse(text), key=key) for key, text in typed])
+
+    @property
+    def shares_first_stage(self) -> bool:
+        return self.settings.share_stage1
 
     def values(self, argument: str) -> list[Override]:
         return parse_sweep(argument, options=Request(config_dir=self.config_dir).options)
 
-    def record(self) -> dict[str, Any]:
-        return {"arguments": [text for key, text in self.by_key.items() if not key.startswith(_WHERE)]}
+    def arguments_to_store(self, path_keys: Sequence[str]) -> list[str]:
+        return [
+            text for key, text in _by_key(self.by_key.values(), path_keys).items() if not key.startswith(_MACHINE_KEYS)
+        ]
 
     def resume_command(self, folder: Path) -> str:
-        where = [text for key, text in self.by_key.items() if key.startswith(_WHERE)]
+        where = [text for key, text in self.by_key.items() if key.startswith(_MACHINE_KEYS)]
         flags = [] if self.config_dir is None else ["--config-dir", self.config_dir]
         return command("train", *flags, f"resume={short(folder)}", *where)
 
 
 class Ledger:
-    """`sweep.json`. The runs themselves say how far each job is."""
+    """A sweep's `sweep.json`, which holds its arguments. The runs themselves say how far each job has come."""
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / SWEEP_FILE
@@ -117,19 +123,19 @@ class Ledger:
         write_text(self._file, json.dumps(self.content, indent=2, ensure_ascii=False) + "\n")
 
 
-def _by_key(arguments: Sequence[str]) -> dict[str, str]:
-    """Of two for one key, the later wins. Paths become absolute, so that the sweep resumes from any folder."""
+def _by_key(arguments: Iterable[str], path_keys: Sequence[str] = PATH_KEYS) -> dict[str, str]:
+    """Keep the last argument for each key, and make paths absolute, so that the sweep resumes from any folder."""
     found = {}
     for text in arguments:
         key = _ALIASES.get(key_of(text), key_of(text))
-        if key in PATH_KEYS and key not in ("resume", "hydra.sweep.dir") and "=" in text:
+        if key in path_keys and key not in ("resume", "hydra.sweep.dir") and "=" in text:
             text = f"{text.partition('=')[0]}={','.join(map(_anchored, parse_sweep(text)))}"
         found[key] = text
     return found
 
 
 def _resolved(folder: str) -> str:
-    """As in `outputs/${now:%F}`."""
+    """Resolve the interpolations in a folder's name, such as `outputs/${now:%F}`."""
     setup_globals()
     try:
         return str(OmegaConf.create({"folder": folder}).folder)
@@ -140,7 +146,7 @@ def _resolved(folder: str) -> str:
 def _anchored(override: Override) -> str:
     value = override.value
     if isinstance(value, str) and value not in ("", "last") and "://" not in value and "${" not in value:
-        value = os.path.abspath(expand(value))  # noqa: PTH100 (keeps links as typed)
+        value = absolute(value)
     return replace(override, value=value).quoted_value()
 
 
@@ -148,7 +154,7 @@ def _preset(name: str, config_dir: Path | None) -> list[str]:
     request = Request(config_dir=config_dir)
     if name not in request.options("sweep"):
         raise InputError(f"There is no sweep={name}.{suggest(name, request.options('sweep'))}")
-    file = next(own for folder in reversed(request.folders()) if (own := folder / "sweep" / f"{name}.yaml").is_file())
+    file = next(filter(Path.is_file, (folder / "sweep" / f"{name}.yaml" for folder in reversed(request.folders()))))
     try:
         return _checked(yaml.safe_load(file.read_bytes()), file)
     except (OSError, yaml.YAMLError) as error:
@@ -158,7 +164,7 @@ def _preset(name: str, config_dir: Path | None) -> list[str]:
 def _stored_arguments(folder: Path) -> dict[str, str]:
     stored = _by_key(_checked(Ledger(folder).content.get("arguments"), folder / SWEEP_FILE))
     for key, text in stored.items():
-        if "${" in text or key.startswith(_WHERE) or key in ("run_dir", "resume"):
+        if "${" in text or key.startswith(_MACHINE_KEYS) or key in ("run_dir", "resume"):
             raise InputError(
                 f"{folder / SWEEP_FILE} holds {text!r}, which only you may type. Repeat the first command."
             )
@@ -166,6 +172,6 @@ def _stored_arguments(folder: Path) -> dict[str, str]:
 
 
 def _checked(arguments: Any, file: Path) -> list[str]:
-    if not isinstance(arguments, list) or not all(isinstance(own, str) for own in arguments):
+    if not isinstance(arguments, list) or not all(isinstance(text, str) for text in arguments):
         raise InputError(f"{file} must have a list of arguments, each as it would be typed.")
     return arguments

@@ -6,22 +6,25 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from koja.config.compose import Config, Request, first_stage
+from koja.config.changes import comparable, may_always_change
+from koja.config.compose import Request
 from koja.config.overrides import Override
 from koja.config.plan import make_plan
-from koja.config.schema import comparable, may_change
+from koja.config.stages import BASE_RUN_KEY, FIRST, Config, first_stage_alone, stages_to_train
 from koja.data.cache import digest
 from koja.errors import InputError, KojaError
 from koja.launch.train import train
 from koja.reports.pages import refresh_run_report
-from koja.runs.folder import SHARED_STAGE1, Run
-from koja.runs.targets import check_trust
+from koja.runs.folder import Run
+from koja.runs.listing import SHARED_STAGES
+from koja.runs.trust import check_trust
 from koja.system import logs
 from koja.system.processes import die_with_parent
 
@@ -31,20 +34,17 @@ _composed: dict[str, Config] = {}
 
 @dataclass(frozen=True)
 class JobRequest(Request):
-    only_stage1: bool = False
-    is_stored: bool = False
+    first_stage_only: bool = False
 
     def compose(self) -> Config:
         config = super().compose()
         if self.is_stored:
-            check_trust(config, Path("The sweep"))
-        if not self.only_stage1:
-            return config
-        return {key: value for key, value in (config | first_stage(config)).items() if key not in ("stage1", "run")}
+            check_trust(config, "The sweep")
+        return first_stage_alone(config) if self.first_stage_only else config
 
     def compose_groups(self) -> Config:
-        """Hydra takes a fifth of a second, and most jobs differ only in their values."""
-        if (key := repr((self._choices(), self.config_dir))) not in _composed:
+        """Compose each choice of files only once. Hydra takes a fifth of a second, and few jobs differ in them."""
+        if (key := repr((self.choices(), self.config_dir))) not in _composed:
             _composed[key] = super().compose_groups()
         return copy.deepcopy(_composed[key])
 
@@ -55,7 +55,7 @@ class JobRequest(Request):
 @dataclass(eq=False)
 class Job:
     request: JobRequest
-    """Without its `run_dir`."""
+    """The job's arguments, without its `run_dir`."""
     folder: Path
     needs: "Job | None" = None
 
@@ -65,7 +65,7 @@ class Job:
 
     @cached_property
     def config(self) -> Config | None:
-        """None if it cannot be composed, which its own process will put on record."""
+        """The job's config, or None if it cannot be composed. The job's own process will then record why."""
         with suppress(InputError):
             return self.request.compose()
         return None
@@ -75,25 +75,25 @@ class Job:
             return self.run.exists() and make_plan(self.request.plus(run_dir=str(self.folder))).is_finished
         return False
 
-    def sharing_stage1(self, shared: dict[Path, "Job"], swept: list[str]) -> "Job":
-        """This job, after another that trains its stage 1 for all that have the same."""
-        if self.config is None or not self.config.get("stage1") or self.config["stage1"].get("run") is not None:
+    def sharing_first_stage(self, shared: dict[Path, "Job"], swept: list[str]) -> "Job":
+        """Return this job, made to wait for another that trains its first stage for all jobs which have the same."""
+        if self.config is None or len(stages_to_train(self.config)) == 1:
             return self
-        first = replace(self.request, only_stage1=True)
-        sources = [key.removeprefix("stage1.") for key in swept if "data." in key or key == "experiment"]
+        first = replace(self.request, first_stage_only=True)
+        sources = [key.removeprefix(f"{FIRST}.") for key in swept if "data." in key or key == "experiment"]
         name = identity(first.compose(), ["max_ticks", "max_epochs", *sources])[:8]
-        folder = self.folder.parent / SHARED_STAGE1 / name
+        folder = self.folder.parent / SHARED_STAGES / name
         needed = shared.setdefault(folder, Job(first, folder))
-        return Job(self.request.plus(**{"stage1.run": str(folder)}), self.folder, needed)
+        return Job(self.request.plus(**{BASE_RUN_KEY: str(folder)}), self.folder, needed)
 
     def record_failure(self, reason: str) -> None:
-        """A run that has started keeps its own record, unless it was killed before it could write one."""
+        """Write the reason into the job's folder, unless the run has already recorded how it ended."""
         run = self.run
         with suppress(KojaError):
             run.lock()
             if not run.has_started():
                 refusal = {"was_refused": True, "status": "failed", "reason": reason, "ticks": 0, "metrics": {}}
-                if run.exists() or not any(own.name != ".lock" for own in run.path.iterdir()):
+                if run.exists() or not any(path.name != ".lock" for path in run.path.iterdir()):
                     run.update_summary(**refusal)
                     run.write_config(self.config or _typed(self.request))
                     refresh_run_report(run)
@@ -103,22 +103,23 @@ class Job:
         run.unlock()
 
 
-def identity(config: Config, also: list[str]) -> str:
-    """The same for two configs of one job: they differ only in keys that a resume may change, `also` aside."""
+def identity(config: Config, also: list[str], ignored: Collection[str] = ()) -> str:
+    """Digest the keys that tell one job from another: those that a resume may not change, and those in `also`."""
     prefixes = tuple(f"{group}{key}." for key in also for group in ("", "choices."))
-    values = comparable(config).items()
     kept = {
-        key: own for key, own in values if f"{key}.".startswith(prefixes) or not (may_change(key) or key == "threads")
+        key: value
+        for key, value in comparable(config).items()
+        if f"{key}.".startswith(prefixes) or not (may_always_change(key) or key == "threads" or key in ignored)
     }
     return digest(json.dumps(kept, sort_keys=True))
 
 
 def run_job(job: Job, cores: int | None, env: dict[str, str], *, is_alone: bool) -> None:
-    """The whole of a job's process."""
+    """Train the job in this process, and exit."""
     die_with_parent()
     os.environ.update(env)
     sys.stdout.flush()
-    os.dup2(2, 1)  # standard output is for the ranking
+    os.dup2(2, 1)  # Standard output is kept for the ranking.
     logs.start()
     logs.start_afresh(label="" if is_alone else job.folder.name)
     logging.getLogger("koja").addHandler(last := _LastError())
@@ -143,6 +144,6 @@ class _LastError(logging.Handler):
 
 
 def _typed(request: Request) -> Config:
-    choices = request._choices()
-    values = {own.key: own.value for own in request.overrides if own not in choices and "${" not in str(own.value)}
-    return values | {f"choices.{own.key}": own.value for own in choices}
+    choices = request.choices()
+    plain = [typed for typed in request.overrides if typed not in choices and "${" not in str(typed.value)]
+    return {typed.key: typed.value for typed in plain} | {f"choices.{typed.key}": typed.value for typed in choices}

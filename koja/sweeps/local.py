@@ -1,4 +1,4 @@
-"""Jobs as children of the sweep's process, each with its share of this machine."""
+"""Starts jobs as children of the sweep's process, each with its share of this machine."""
 
 import multiprocessing
 import os
@@ -19,15 +19,12 @@ class LocalJob:
         return self._process.exitcode
 
     def stop(self) -> None:
-        """By SIGTERM whatever the sweep got: a Ctrl-C has reached the job already, and a second would cut its save."""
+        """Send SIGTERM, whatever the sweep got. The job has had any Ctrl-C already, and a second would cut its save."""
         self._process.terminate()
 
 
 class Local:
-    """
-    Args:
-        cores: Each job's, or None for a run's usual threads.
-    """
+    """Runs `slots` jobs at a time. Each gets `cores` cores, or a run's usual threads if that is None."""
 
     poll_seconds = 0.02
 
@@ -40,7 +37,7 @@ class Local:
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         arguments = job, self._cores, self._environment(job, slot)
         process = context.Process(target=run_job, args=arguments, kwargs={"is_alone": self.slots == 1})
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the job has handlers of its own
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # The job unblocks them once it has its handlers.
         try:
             process.start()
         finally:
@@ -52,12 +49,12 @@ class Local:
             return {}
         import torch
 
-        count = torch.cuda.device_count()  # through NVML, which leaves CUDA untouched for the forks
+        count = torch.cuda.device_count()  # This asks NVML, which leaves CUDA untouched for the forks.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
         return {"CUDA_VISIBLE_DEVICES": ",".join(share_of(visible, slot, self.slots))} if count else {}
 
 
 def share_of(devices: list[str], slot: int, slots: int) -> list[str]:
-    """Equal shares, so that a job's result does not depend on its slot. With too few, slots take turns at them."""
+    """Give each slot an equal share, so that a job's result does not depend on its slot. Too few devices are shared."""
     size = len(devices) // slots
     return devices[slot * size : (slot + 1) * size] if size else [devices[slot % len(devices)]]

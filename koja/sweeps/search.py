@@ -14,13 +14,14 @@ from optuna.trial import TrialState
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
+from koja.config.changes import may_always_change
 from koja.config.overrides import Interval, Override, key_of, parse_interval
-from koja.config.schema import may_change
+from koja.contract import ModuleOffer
 from koja.errors import InputError, KojaError
 from koja.reports.pages import refresh_run_report
 from koja.runs.folder import Run
+from koja.runs.importing import locate
 from koja.runs.listing import PRUNED, Listed
-from koja.runs.targets import locate
 from koja.seeding import derive
 from koja.sweeps.definition import Definition, Ledger
 from koja.sweeps.jobs import Job, JobRequest
@@ -31,10 +32,10 @@ STUDY = "study.db"
 _DEFAULT_TRIALS = 20
 _RANDOM_TRIALS = 6
 _MAX_DRAWS = 200
-_CHANGE_THE_METRIC = ("max_ticks", "max_epochs", "trainer.limit_val_batches", "data.validation_images")
+_CHANGE_THE_METRIC = ("max_ticks", "max_epochs", "trainer.limit_val_batches")
 _RIVALS_TO_PRUNE = 3
 _PRUNED_BETWEEN = (0.25, 0.8)
-"""Shares of the budget. Before, a slow start says little; after, little is saved."""
+"""Trials are pruned between these shares of the budget. Before, a slow start says little; after, little is saved."""
 _SECONDS_BETWEEN_LOOKS = 0.2
 
 
@@ -42,22 +43,25 @@ class Search:
     def __init__(self, definition: Definition) -> None:
         self._definition, self._settings = definition, definition.settings
         self._space = {text: parse_interval(text) or definition.values(text) for text in definition.arguments}
-        self._swept = [key_of(text) for text, own in self._space.items() if isinstance(own, Interval) or len(own) > 1]
+        self._swept = [
+            key_of(text) for text, values in self._space.items() if isinstance(values, Interval) or len(values) > 1
+        ]
         self.total = self._settings.trials or _DEFAULT_TRIALS
         self._trials: dict[Job, optuna.Trial] = {}
         self._looked: dict[Job, float] = {}
-        self._doomed: dict[Job, int] = {}
+        self._pruned_at: dict[Job, int] = {}
 
     def requests(self) -> Iterator[JobRequest]:
-        """Two corners of the space, to refuse what no trial could run."""
+        """Yield two corners of the space, which are enough to refuse what no trial could run."""
         for end in (0, -1):
-            corner = [
-                own[end] if isinstance(own, list) else own.at((own.low, own.high)[end]) for own in self._space.values()
-            ]
-            yield self._request(corner)
+            ends = (
+                [axis.at(axis.low), axis.at(axis.high)] if isinstance(axis, Interval) else axis
+                for axis in self._space.values()
+            )
+            yield self._request([values[end] for values in ends])
 
     def jobs(self, folder: Path, ledger: Ledger) -> Iterator[Job]:
-        if (trials := [*map(Run, folder.glob("trial-*"))]) and not any(own.has_started() for own in trials):
+        if (trials := [*map(Run, folder.glob("trial-*"))]) and not any(trial.has_started() for trial in trials):
             # All were refused, as for a mistyped path, and say nothing of their values.
             (folder / STUDY).unlink(missing_ok=True)
             ledger.content.pop("space", None)
@@ -65,7 +69,7 @@ class Search:
         self._open_study(folder)
         shared: dict[Path, Job] = {}
         earlier = self._study.get_trials()
-        unfinished = [own.number for own in earlier if own.state == TrialState.RUNNING]
+        unfinished = [trial.number for trial in earlier if trial.state == TrialState.RUNNING]
         for number in [*unfinished, *range(len(earlier), self.total)]:
             if (drawn := self._draw(number)) is None:
                 log.info("No untried values were found, so the search ends after %d trials.", number)
@@ -74,25 +78,26 @@ class Search:
             trial = self._study.ask() if number >= len(earlier) else self._reopen(number)
             overrides = [_suggest(trial, values) for values in self._space.values()]
             job = Job(self._request(overrides), folder / f"trial-{number:03}")
-            job = job.sharing_stage1(shared, self._swept) if self._settings.share_stage1 else job
+            if self._definition.shares_first_stage:
+                job = job.sharing_first_stage(shared, self._swept)
             self._trials[job] = trial
             yield job
 
     def should_stop(self, job: Job) -> bool:
         if job in self._trials and time.monotonic() - self._looked.get(job, 0) > _SECONDS_BETWEEN_LOOKS:
             self._looked[job] = time.monotonic()
-            self._judge(job)
-        return job in self._doomed
+            self._report_and_prune(job)
+        return job in self._pruned_at
 
     def ended(self, job: Job, code: int) -> bool:
-        """Whether it ended as it should. The verdict does not depend on how far a pruned job got before it heard."""
-        if job not in self._trials or code == TIME_LIMIT_EXIT_CODE or (code > 128 and job not in self._doomed):
+        """Say whether the job ended as it should. How far a pruned job got before it was stopped makes no difference."""
+        if job not in self._trials or code == TIME_LIMIT_EXIT_CODE or (code > 128 and job not in self._pruned_at):
             return code == 0
-        self._judge(job)
+        self._report_and_prune(job)
         number, listed = self._trials[job].number, Listed(job.run, job.run.summary() if job.run.exists() else {}, {})
-        if job in self._doomed:
+        if job in self._pruned_at:
             if not listed.is_finished:
-                job.run.update_summary(status="interrupted", reason=f"{PRUNED} at tick {self._doomed[job]:,}.")
+                job.run.update_summary(status="interrupted", reason=f"{PRUNED} at tick {self._pruned_at[job]:,}.")
                 refresh_run_report(job.run)
             self._study.tell(number, state=TrialState.PRUNED)
         elif code == 0 and listed.value is not None:
@@ -105,9 +110,9 @@ class Search:
         return True
 
     def _draw(self, number: int) -> dict[str, Any] | None:
-        """In a copy of the study where failures count as the worst: TPE would take them for unexplored, and go back.
+        """Draw a trial's values, from a copy of the study in which failures count as the worst results.
 
-        The seed is the trial's number, so that a kill does not change what is tried next.
+        TPE would otherwise take them for unexplored. The seed is the trial's number, so a kill changes no draw.
         """
         seed = derive("trial", number) % 2**32
         sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS, constant_liar=True)
@@ -116,40 +121,34 @@ class Search:
             if earlier.state == TrialState.FAIL:
                 earlier.state, earlier.intermediate_values = TrialState.PRUNED, {}
             copy.add_trial(earlier)
-        tried = [own.params for own in copy.trials]
+        tried = [earlier.params for earlier in copy.trials]
         for attempt in range(_MAX_DRAWS):
             trial = copy.ask()
             for values in self._space.values():
                 _suggest(trial, values)
-            if trial.params not in tried:  # the same values would give the same bytes
+            if trial.params not in tried:  # The same values would give the same bytes.
                 return trial.params
             copy.sampler = optuna.samplers.RandomSampler(derive(seed, attempt) % 2**32)
         return None
 
-    def _judge(self, job: Job) -> None:
-        """Against the median of the finished trials at the very same tick, between their validations if need be."""
-        if job in self._doomed or not job.run.has_started():
+    def _report_and_prune(self, job: Job) -> None:
+        """Report a trial's values, and prune it if one is worse than the finished trials' median at the same tick."""
+        if job in self._pruned_at or not job.run.has_started():
             return
         self._refuse_incomparable(job)
-        trial, budget, trials = (
-            self._trials[job],
-            job.run.summary()["max_ticks"],
-            self._study.get_trials(deepcopy=False),
-        )
-        curves = [
-            np.array(sorted(own.intermediate_values.items())) for own in trials if own.state == TrialState.COMPLETE
-        ]
+        trial, budget = self._trials[job], job.run.summary()["max_ticks"]
+        trials = self._study.get_trials(deepcopy=False)
+        finished = [other.intermediate_values for other in trials if other.state == TrialState.COMPLETE]
+        curves = [np.array(sorted(values.items())).T for values in finished if values]
         sign = -1 if self._study.direction == optuna.study.StudyDirection.MAXIMIZE else 1
         for row in (row for row in job.run.metrics() if row.get(self._metric) is not None):
             tick, value = row["tick"], row[self._metric]
             if tick not in trials[trial.number].intermediate_values:
                 trial.report(value, tick)
-            rivals = [
-                np.interp(tick, own[:, 0], own[:, 1]) for own in curves if len(own) and own[0, 0] <= tick <= own[-1, 0]
-            ]
+            rivals = [np.interp(tick, ticks, values) for ticks, values in curves if ticks[0] <= tick <= ticks[-1]]
             may_prune = self._settings.prune and _PRUNED_BETWEEN[0] <= tick / budget <= _PRUNED_BETWEEN[1]
             if may_prune and len(rivals) >= _RIVALS_TO_PRUNE and sign * value > sign * np.median(rivals):
-                self._doomed[job] = tick
+                self._pruned_at[job] = tick
                 return
 
     def _refuse_incomparable(self, job: Job) -> None:
@@ -172,9 +171,10 @@ class Search:
         return JobRequest(overrides, self._definition.config_dir, is_stored=self._definition.is_stored)
 
     def _refuse_another_space(self, folder: Path, ledger: Ledger) -> None:
-        fixed = [key for key in map(key_of, self._space) if not may_change(key) or key in _CHANGE_THE_METRIC]
+        fixed = [key for key in map(key_of, self._space) if not may_always_change(key) or key in _CHANGE_THE_METRIC]
         space = sorted(text for text in self._space if key_of(text) in (*self._swept, *fixed))
-        if changed := set(space) ^ set(ledger.content.get("space", space)):
+        stored = set(ledger.content.get("space", space))
+        if changed := (stored - set(space)) | (set(space) - stored - set(ledger.content.get("arguments", ()))):
             raise InputError(
                 f"{folder} holds a search with other arguments, whose trials cannot be compared: "
                 f"{', '.join(sorted(changed))}. Only sweep.trials may grow; for a new search, choose a new folder."
@@ -183,9 +183,8 @@ class Search:
 
     def _open_study(self, folder: Path) -> None:
         config = next(filter(None, (Job(request, folder).config for request in self.requests())), None)
-        module: Any = None if config is None else locate(config["model"]["_target_"], "model")
-        self._metric = getattr(module, "main_metric", "val/loss")
-        direction = "maximize" if getattr(module, "higher_is_better", False) else "minimize"
+        offer = ModuleOffer.of(None if config is None else locate(config["model"]["_target_"], "model"))
+        self._metric, direction = offer.main_metric, "maximize" if offer.higher_is_better else "minimize"
         warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         try:
@@ -202,7 +201,7 @@ class Search:
 
 
 def _storage_in(folder: Path) -> Any:
-    """Its tables are made under another name, since a kill among them would leave a study that never opens."""
+    """Open the study's database. It is created under another name, since a half-made one would never open."""
 
     def at(file: Path) -> Any:
         return optuna.storages.RDBStorage(URL.create("sqlite", database=str(file)).render_as_string())
@@ -223,5 +222,5 @@ def _suggest(trial: optuna.Trial, values: Interval | list[Override]) -> Override
         return values.at(drawn if isinstance(drawn, int) else min(max(float(f"{drawn:.4g}"), values.low), values.high))
     if len(values) == 1:
         return values[0]
-    by_text = {own.quoted_value().strip("'"): own for own in values}
+    by_text = {value.quoted_value().strip("'"): value for value in values}
     return by_text[trial.suggest_categorical(values[0].key, sorted(by_text))]

@@ -1,4 +1,4 @@
-"""Sharing a machine: no child process outlives its run, and steps reuse their memory."""
+"""Keeps child processes from outliving their run, and tunes how a process uses its threads and memory."""
 
 import ctypes
 import multiprocessing
@@ -10,6 +10,7 @@ import threading
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SPIN_COUNT = 1000
 
 
 def die_with_parent() -> None:
@@ -30,8 +31,8 @@ def die_with_parent() -> None:
 
 
 def end_children() -> None:
-    """By SIGKILL, since loader workers block the signal with which Python would end them at exit."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch would report each as a crash
+    """End all child processes by SIGKILL, since loader workers block the SIGTERM that Python sends at exit."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Otherwise torch would report each one as a crash.
     for child in multiprocessing.active_children():
         child.kill()
         child.join()
@@ -41,8 +42,17 @@ def cores_here() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def limit_spinning() -> None:
+    """Make torch's idle threads go to sleep soon. OpenMP reads the setting once, when torch is imported.
+
+    By default they spin for milliseconds, which makes a step ten times slower if another process wants their cores.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPIN_COUNT))
+
+
 def keep_freed_memory() -> None:
-    """Or glibc hands a step's tensors back to the system, and the next step faults every page of them in again."""
+    """Stop glibc from returning a step's memory to the system, since the next step would fault it all in again."""
     is_chosen = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if not is_chosen and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
         mallopt(_M_MMAP_THRESHOLD, 2**25)

@@ -1,4 +1,4 @@
-"""Signals ask for a stop; the run grants it at the next step boundary, where all ranks can agree on it."""
+"""A signal asks a run to stop. The run does so at the next step boundary, where all ranks can agree on it."""
 
 import os
 import signal
@@ -10,11 +10,11 @@ from types import FrameType
 from koja.system.processes import STOP_SIGNALS
 
 TIME_LIMIT_EXIT_CODE = 75
-_ECHO_SECONDS = 0.02  # `timeout` and the like deliver one signal twice: to the process, and to its group
+_ECHO_SECONDS = 0.02  # Programs such as `timeout` deliver one signal twice: to the process and to its group.
 
 
 class Stopped(BaseException):
-    """Leaves Lightning's loop once the checkpoint is written. Not an `Exception`, so that nothing swallows it."""
+    """Leaves Lightning's loop once the checkpoint is written. It is no `Exception`, so nothing swallows it."""
 
     def __init__(self, signal_number: int | None, tick: int | None = None) -> None:
         self.exit_code = TIME_LIMIT_EXIT_CODE if signal_number is None else 128 + signal_number
@@ -23,17 +23,17 @@ class Stopped(BaseException):
 
 
 class StopSignals:
-    """Until `defer` is called there is nothing to save, and a signal ends the process at once.
+    """Handles stop signals. Until `defer` is called there is nothing to save, so one ends the process at once.
 
     Args:
-        last_words: Called with the signal's number just before such an exit.
+        before_exit: This is called with the signal's number just before such an exit.
         counts_interrupts: Whether a second Ctrl-C ends the process. A supervised rank hears each one twice, from
             the terminal and from its supervisor, so it leaves the counting to the supervisor.
     """
 
-    def __init__(self, last_words: Callable[[int], object], *, counts_interrupts: bool = True) -> None:
+    def __init__(self, before_exit: Callable[[int], object], *, counts_interrupts: bool = True) -> None:
         self.received = 0
-        self._last_words = last_words
+        self._before_exit = before_exit
         self._counts_interrupts = counts_interrupts
         self._on_request: Callable[[int], object] | None = None
         self._first_interrupt: float | None = None
@@ -51,12 +51,12 @@ class StopSignals:
             insists = time.monotonic() - self._first_interrupt > _ECHO_SECONDS
         if self._on_request is None or insists:
             try:
-                self._last_words(number)
+                self._before_exit(number)
             finally:
-                os._exit(128 + number)  # every write is atomic, so there is nothing to unwind
+                os._exit(128 + number)  # Every write is atomic, so there is nothing to unwind.
         if not self.received:
             self.received = number
             if self._first_interrupt is not None:
-                with suppress(OSError):  # not through sys.stderr, which this may have interrupted
+                with suppress(OSError):  # This avoids sys.stderr, whose own write the signal may have interrupted.
                     os.write(2, b"\nFinishing the step, then saving. Ctrl-C again stops at once.\n")
             self._on_request(number)

@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 from koja.config.compose import Request
-from koja.runs import checkpoints
+from koja.runs import checkpoint_format, checkpoints
 from koja.runs.folder import WEIGHTS, Run
 from koja.runs.model import load_with_blueprint, split_state
-from koja.runs.targets import foreign_packages
+from koja.runs.trust import foreign_packages
 from koja.testing.process import Process
 from koja.training.callbacks.pretrained import frozen_weights
 
@@ -98,7 +98,7 @@ class Contract:
         with mock.patch.object(sys, "path", list(sys.path)):
             Request(config_dir=self.config_dir).make_recipe_importable()
             network, _ = load_with_blueprint(alone, foreign_packages(self.unbroken.config()))
-        last = checkpoints.read([*checkpoints.by_tick(self.unbroken).values()][-1])["state_dict"]
+        last = checkpoint_format.weights(checkpoint_format.read(max(checkpoints.by_tick(self.unbroken).values())))
         last |= frozen_weights(network)  # which checkpoints leave out
         for name, weight in split_state(network)[0].items():
             trained = last.get(f"network.{name}", last.get(name))

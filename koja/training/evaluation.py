@@ -1,23 +1,26 @@
-"""`koja evaluate`: a stored model's metrics on its own held-out records, or on other data."""
+"""`koja evaluate` measures a stored model on its own held-out records, or on other data."""
 
 from collections.abc import Sequence
-from inspect import signature
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
-from koja.config.overrides import SPLIT_KEYS, Override, apply
+from koja.config.overrides import Override, apply
+from koja.config.paths import SPLIT_KEYS
 from koja.config.schema import check_settings
+from koja.config.stages import MAIN, StageConfig
+from koja.contract import ModuleOffer, RunContext, call_evaluate
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 from koja.runs.folder import find_run
 from koja.runs.model import load_with_blueprint
-from koja.runs.targets import check_trust
+from koja.runs.trust import check_trust
 from koja.system.display import expand
-from koja.training.stages import Stage, check_stages, open_stage
-from koja.training.step.metrics import Recorder
+from koja.training.checks import check_stages
+from koja.training.stage import Stage, open_stage
+from koja.training.step.metrics import MetricReducer
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer, quieten_lightning
 
@@ -25,13 +28,13 @@ from koja.training.trainer import make_trainer, quieten_lightning
 def evaluate(
     name: str, data_path: Path | None = None, overrides: Sequence[Override] = (), out: Path | None = None
 ) -> dict[str, Any]:
-    """A module may define `evaluate(data, is_training_data[, folder])`; otherwise its test or validation loop runs."""
+    """Call the module's own `evaluate` if it has one, and otherwise run its test or validation loop."""
     quieten_lightning()
     run = find_run(name)
     summary, config = run.summary(), run.config()
     check_settings(config)
     check_trust(config, run.config_file)
-    if data_path is not None:  # splits that were named one by one would win over it
+    if data_path is not None:  # Splits that the run named one by one would win over the new path.
         config["data"] |= {name: None for name in config["data"] if f"data.{name}" in SPLIT_KEYS}
     for override in overrides:
         if not override.key.startswith("data."):
@@ -41,30 +44,31 @@ def evaluate(
     network, blueprint = load_with_blueprint(run.path)
     if data_path is not None:
         config["data"]["path"] = str(expand(data_path).absolute())
-    stage = open_stage("main", config, summary["pins"] if data_path is None else {})
+    pins = summary["pins"].get(MAIN, {}) if data_path is None else {}
+    stage = open_stage(StageConfig(MAIN, config), RunContext(seed=config["seed"], pins=pins))
     try:
         is_other_test = data_path is not None and stage.data.has_test_split()
-        is_training_data = not is_other_test and stage.data.fingerprint() == summary["fingerprints"]["main"]
+        is_training_data = not is_other_test and stage.data.fingerprint() == summary["fingerprints"][MAIN]
     except InputError:
         if data_path is None:
             raise
-        is_training_data = False  # a fault in the split that is scored is raised when it is read
+        is_training_data = False  # If the fault is in the split that is scored, reading that will raise it.
     if data_path is None and not overrides and not is_training_data:
         raise InputError(f"The data has changed since {run.path} was trained. Name the data to use with --data.")
-    module = stage.wrap(network, blueprint).eval()
-    if (own := getattr(module, "evaluate", None)) is None:
+    module = stage.build_module(network, blueprint).eval()
+    if (measure := ModuleOffer.of(module).evaluate) is None:
         return _validate(module, stage)
     folder = run.path / "evaluation" if out is None else expand(out).absolute()
-    return own(stage.data, is_training_data, **{"folder": folder} if "folder" in signature(own).parameters else {})
+    return call_evaluate(measure, stage.data, is_training_data, folder)
 
 
 class _Collect(Callback):
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, metrics: MetricReducer) -> None:
+        self.metrics = metrics
         self.values: dict[str, float] = {}
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.values = self.recorder.collect(validation=True)
+        self.values = self.metrics.collect(validation=True)
 
     def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
         self.on_validation_end(trainer, module)
@@ -74,11 +78,11 @@ def _validate(module: LightningModule, stage: Stage) -> dict[str, float]:
     can_test = is_overridden("test_step", module) and len(stage.data.test_batches())
     if not can_test and not (is_overridden("validation_step", module) and len(stage.data.validation_batches())):
         raise InputError("This recipe has nothing to evaluate: it needs validation_batches and a validation_step.")
-    runner = MicroBatchRunner(Ranks(), seed=stage.config["seed"], bitwise=False, locate=stage.locate)
-    runner.recorder.attach(module)
-    collect = _Collect(runner.recorder)
-    settings = {"accelerator": "cpu", "devices": 1, "enable_model_summary": False}
-    config = {**stage.config, "trainer": settings, "callbacks": {}}
+    settings = {"accelerator": "cpu", "devices": 1, "strategy": "auto", "enable_model_summary": False}
+    config = {**stage.config.values, "trainer": settings, "callbacks": {}, "bitwise": False}
+    runner = MicroBatchRunner(config, stage, Ranks())
+    runner.metrics.attach(module)
+    collect = _Collect(runner.metrics)
     trainer = make_trainer(config, stage, runner, [collect])
     (trainer.test if can_test else trainer.validate)(module, datamodule=stage.data, verbose=False)
     return collect.values

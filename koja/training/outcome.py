@@ -1,4 +1,4 @@
-"""How a start of a run ended, and the one place that tells the user and the run folder."""
+"""How an attempt at a run ended, and the one place that tells the user and the run's folder."""
 
 import logging
 import traceback
@@ -17,13 +17,13 @@ log = logging.getLogger(__name__)
 
 class Outcome(NamedTuple):
     status: str
-    """"finished", "interrupted" or "failed"."""
+    """One of "finished", "interrupted" and "failed"."""
     exit_code: int
     message: str
-    """For a finished run its closing words, and otherwise the reason."""
+    """The text to print for a finished run, and otherwise the reason why it stopped."""
     trace: str = ""
-    is_echo: bool = False
-    """True if all that went wrong here is that another rank went away."""
+    lost_a_rank: bool = False
+    """Whether all that went wrong here is that another rank went away."""
 
     @classmethod
     def of(cls, error: BaseException) -> "Outcome":
@@ -31,20 +31,20 @@ class Outcome(NamedTuple):
             return cls("interrupted", error.exit_code, str(error))
         if isinstance(error, KojaError):
             return cls("failed", error.exit_code, str(error))
-        is_gloos = isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error)
-        if is_gloos or isinstance(error, LostRankError):
-            return cls("failed", 1, "Lost the connection to another rank.", is_echo=True)
+        is_gloo_error = isinstance(error, RuntimeError) and "gloo" in str(error) and "onnection" in str(error)
+        if is_gloo_error or isinstance(error, LostRankError):
+            return cls("failed", 1, "Lost the connection to another rank.", lost_a_rank=True)
         return cls("failed", 1, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
 
 
 def conclude(outcome: Outcome, plan: Plan, run: Run | None) -> int:
-    """`run` is None if the folder was never opened; it is then left exactly as it was."""
+    """Report the outcome, and return the exit code. `run` is None if the folder was never opened, and is left alone."""
     if outcome.status == "finished":
         if outcome.message:
             print(outcome.message, flush=True)
         return 0
     if run is not None:
-        with suppress(KojaError):  # the disk may be the reason
+        with suppress(KojaError):  # A full disk may be why the run failed.
             run.lock()
             logs.write_to(run.log_file, backlog=False)
             if run.summary()["status"] == "running":

@@ -1,7 +1,6 @@
-"""Make Lightning's Trainer from the `trainer` keys."""
+"""Makes Lightning's Trainer from the `trainer` keys."""
 
 import logging
-import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -12,30 +11,24 @@ from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
-from koja.config.compose import Config
+from koja.config.stages import Config
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 from koja.runs.targets import build, check_arguments
-from koja.training.stages import Stage
+from koja.training.plugins import AtomicCheckpointIO, StartedRanks
+from koja.training.stage import Stage
 from koja.training.step.micro_batches import MicroBatchRunner
-from koja.training.step.strategy import AtomicCheckpointIO, DistributedStepping, SingleStepping, StartedRanks
+from koja.training.step.strategy import DistributedStepping, SingleStepping
 
-_HANDLED_HERE = (
-    "accelerator",
-    "devices",
-    "num_nodes",
-    "strategy",
-    "tf32",
-    "max_time",
-    "enable_progress_bar",
-    "limit_val_batches",
-)
+_HANDLED_BY_KOJA = (
+    "accelerator", "devices", "num_nodes", "strategy", "tf32", "max_time", "enable_progress_bar", "limit_val_batches",
+)  # fmt: skip
 
 
 class _BudgetedTrainer(Trainer):
     @property
     def estimated_stepping_batches(self) -> int:
-        """What schedulers size themselves by. Lightning could not tell, since the loader has no length."""
+        """The budget, by which schedulers size themselves. Lightning could not tell, since the loader has no length."""
         return self.datamodule.budget_steps  # type: ignore[attr-defined]
 
 
@@ -59,7 +52,7 @@ def accelerator_of(settings: Config) -> str:
 
 
 def device_indices(settings: Config) -> list[int]:
-    """One for each rank of this node."""
+    """Return the index of a device for each rank of this node."""
     devices, accelerator = settings["devices"], accelerator_of(settings)
     present = torch.cuda.device_count() if accelerator == "cuda" else 1
     indices = devices if isinstance(devices, list) else list(range(present if devices in ("auto", -1) else devices))
@@ -83,14 +76,11 @@ def choose_device(settings: Config, ranks: Ranks) -> torch.device:
 
 def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbacks: Sequence[Callback]) -> Trainer:
     settings, ranks = config["trainer"], runner.ranks
-    passed: dict[str, Any] = {key: value for key, value in settings.items() if key not in _HANDLED_HERE}
+    passed: dict[str, Any] = {key: value for key, value in settings.items() if key not in _HANDLED_BY_KOJA}
     check_arguments({"_target_": "pytorch_lightning.Trainer", **passed}, "trainer")
     device = choose_device(settings, ranks)
     passed["deterministic"] = _choose_kernels(config, device)
-    batches, limit = len(stage.data.validation_batches()), settings.get("limit_val_batches")
-    if limit is not None:  # over all ranks, unlike Lightning's
-        stage.data.validation_limit = math.ceil(limit * batches) if isinstance(limit, float) else limit
-    stage.data.evens_out_ranks = runner.is_sharded
+    validates = len(stage.data.validation_batches()) > 0 and settings.get("limit_val_batches") != 0
     strategy, helpers = _make_strategy(runner, device)
     try:
         trainer = _BudgetedTrainer(
@@ -99,7 +89,7 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
             devices=1 if device.index is None else [device.index],
             strategy=strategy,
             callbacks=[*helpers, *callbacks, *filter(None, build(config["callbacks"], "callbacks").values())],
-            limit_val_batches=1.0 if batches and limit != 0 else 0,
+            limit_val_batches=1.0 if validates else 0,  # The data module applies any other limit, over all ranks.
             max_epochs=-1,
             check_val_every_n_epoch=None,
             val_check_interval=2**62,
@@ -121,12 +111,12 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
 
 
 def _choose_kernels(config: Config, device: torch.device) -> Any:
-    """Returns Lightning's `deterministic`."""
+    """Set torch's choice of kernels, and return the value for Lightning's `deterministic`."""
     settings = config["trainer"]
     if device.type == "cuda" and settings.get("tf32") is not None:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings["tf32"]
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    if not torch.cuda.device_count():  # Lightning sets it, and every optimiser step would then search for a driver
+    if not torch.cuda.device_count():  # With this setting of Lightning's, every step would search for a driver.
         os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     if settings.get("deterministic") is not None:
         return settings["deterministic"]
@@ -137,14 +127,14 @@ def _choose_kernels(config: Config, device: torch.device) -> Any:
 
 
 def _make_strategy(runner: MicroBatchRunner, device: torch.device) -> tuple[Any, list[Callback]]:
-    """With the callbacks that it needs."""
+    """Return the strategy for this run, and the callbacks that it needs."""
     several: dict[str, Any] = {"cluster_environment": StartedRanks(runner.ranks), "checkpoint_io": AtomicCheckpointIO()}
     strategy: Any
     helpers: list[Callback] = []
     if runner.is_sharded:
-        from koja.training.step.fsdp import JoinShards, ShardedStepping
+        from koja.training.step.fsdp import ShardedStepping, UnshardCallback
 
-        strategy, helpers = ShardedStepping(**several), [JoinShards()]
+        strategy, helpers = ShardedStepping(**several), [UnshardCallback()]
     elif runner.ranks.size > 1:
         strategy = DistributedStepping(**several)
     else:

@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from koja.config.compose import Config, Request
+from koja.config.compose import Request
 from koja.config.overrides import parse
+from koja.config.stages import Config
+from koja.data.loader import TrainingLoader, TrainingSteps
 from koja.recipes.images.data import Images
 from koja.runs.targets import build
 from scripts.running import spread
@@ -36,9 +38,8 @@ def rate_beside_image_folder(folder: Path, rounds: int) -> None:
     torch.set_num_threads(1)
     data: Images = build(default_config(folder, f"data.images_per_stage={_IMAGES['koja']}")["data"], "data")
     for stage, first_step in zip(data.stages, data.growth.first_steps, strict=True):
-        data.position = first_step
         loaders: dict[str, Iterable[Any]] = {
-            "koja": data.train_dataloader(),
+            "koja": TrainingLoader(TrainingSteps(data, data.growth, 0, data.budget_steps), first_step, workers=0),
             "ImageFolder": image_folder_loader(folder, stage.resolution, stage.batch_size),
         }
         rates = [

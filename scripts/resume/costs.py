@@ -6,12 +6,12 @@ import resource
 import shutil
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-import torch
-
 from koja import cli
+from koja.runs import checkpoint_format
 from koja.runs.checkpoints import by_tick, checkpoint_name
 from koja.runs.folder import Run
 from koja.testing import Process
@@ -44,23 +44,20 @@ def time_to_first_batch(work: Path) -> None:
             began = time.time()
             with start(KOJA, folder, 1, log, budget) as process:
                 process.wait_until(lambda log=log: read_log(log))  # type: ignore[misc]
-            if (first := read_log(log)[0])["step"] != step:
-                raise RuntimeError(f"Resumed at step {first['step']}, not {step}.")
-            times.append(first["time"] - began)
+            if (resumed_at := Run(folder).summary()["resumed_at"]) != [step * BATCH]:
+                raise RuntimeError(f"Resumed at tick {resumed_at}, not {step * BATCH}.")
+            times.append(read_log(log)[0]["time"] - began)
     early, late = map(median, seconds.values())
     print(f"Step 10: {early:.3f} s. Step {_LATE_STEP:,}: {late:.3f} s. Ratio {late / early:.2f}.", flush=True)
 
 
 def _wind_forward(run: Run) -> None:
     """Rewrite a checkpoint's counters and fill in the metrics, as if the run had taken a million steps."""
-    content = torch.load([*by_tick(run).values()][-1], weights_only=True)
-    content["koja"].update(step=_LATE_STEP, tick=_LATE_STEP * BATCH, max_ticks=_LATE_STEP * BATCH)
-    loop = content["loops"]["fit_loop"]
-    optimiser = loop["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
-    for counters in (loop["epoch_loop.batch_progress"], optimiser):
-        for span in ("total", "current"):
-            counters[span] = dict.fromkeys(counters[span], _LATE_STEP)
-    torch.save(content, run.checkpoints / checkpoint_name(_LATE_STEP * BATCH))
+    path, tick = max(by_tick(run).values()), _LATE_STEP * BATCH
+    content, state = checkpoint_format.read(path), checkpoint_format.examine(path).state
+    checkpoint_format.add_state(content, replace(state, step=_LATE_STEP, tick=tick, max_ticks=tick))
+    checkpoint_format.write(content, run.checkpoints / checkpoint_name(tick))
+    run.write_config(run.config() | {"max_ticks": tick})
     for row in range(1, 201):  # the default number of rows in a run
         run.append_metrics({"tick": row * _LATE_STEP * BATCH // 200, "loss": 1 / row})
 

@@ -6,7 +6,7 @@ from koja.config.compose import Request
 from koja.config.overrides import parse
 from koja.recipes.speech.data import Speech
 from koja.recipes.speech.features import FRAMES_PER_SECOND
-from koja.training.stages import open_stages
+from koja.training.stage import open_stages
 from scripts.running import spread
 from scripts.stopwatch import training_seconds
 

@@ -10,7 +10,7 @@ from scripts.speed.jobs import Jobs, Raced, take_turns
 
 _FEW_LAPS = 9
 _USUAL_PROCESS = {"GOMP_SPINCOUNT": "300000", "MALLOC_PERTURB_": "0"}
-"""The defaults of OpenMP and glibc. When they are given, koja changes neither."""
+"""These are the defaults of OpenMP and glibc. When they are given, koja changes neither."""
 
 
 def beside_a_bare_loop(jobs: Jobs, work: Path) -> None:

@@ -27,7 +27,7 @@ def rate_beside_peers(text: Path, characters: int, passes: list[int], work: Path
     import sparsify  # noqa: F401
 
     import koja.recipes.text.module
-    import koja.training.attempt  # noqa: F401
+    import koja.training.sequencer  # noqa: F401
 
     (file := work / "text.txt").write_text(read_text(text)[:characters], encoding="utf-8")
     systems: dict[str, Callable[[Path, int, Path], int]] = {"koja": _koja, "SAELens": _sae_lens, "sparsify": _sparsify}

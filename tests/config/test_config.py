@@ -12,7 +12,7 @@ from koja.config.compose import Request
 from koja.config.overrides import parse
 from koja.config.schema import time_limit_seconds
 from koja.errors import InputError
-from koja.training.stages import check_stages
+from koja.training.checks import check_stages
 
 
 def compose(*arguments):

@@ -8,7 +8,7 @@ from support import summary
 
 import koja
 from koja.errors import InputError
-from koja.runs.targets import check_trust
+from koja.runs.trust import check_trust
 from koja.system import files
 
 

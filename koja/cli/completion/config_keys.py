@@ -8,12 +8,14 @@ from typing import Any
 
 from koja.cli.completion.offer import A_PATH, A_RUN, Offer
 from koja.config.compose import Request
-from koja.config.overrides import PATH_KEYS, Override
+from koja.config.overrides import Override
+from koja.config.paths import PATH_KEYS
+from koja.config.stages import BASE_RUN_KEY
 from koja.errors import InputError
 from koja.runs.folder import find_run, flatten
 
 _GROUPS = ("data", "model", "experiment", "trainer", "logger", "sweep")
-_RUN_KEYS = ("resume", "stage1.run")
+_RUN_KEYS = ("resume", BASE_RUN_KEY)
 _PATH_ENDINGS = ("path", "_dir", "file")
 
 

@@ -40,6 +40,7 @@ class ImageBatch(TypedDict):
 class Images(ScheduledDataModule):
     provides = "pictures of growing size"
     loads_without_sums = True
+    keys_that_may_change = ("validation_images",)
 
     def __init__(
         self,

@@ -39,6 +39,7 @@ class Treebank(ScheduledDataModule):
 
     provides = "treebank sentences"
     loads_without_sums = True
+    keys_that_may_change = ("repository",)
 
     def __init__(
         self,

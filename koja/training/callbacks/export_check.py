@@ -18,7 +18,7 @@ class ExportCheck(Callback):
         self.built = set(split_state(network)[0])
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        for name in sorted(self.built ^ set(split_state(self.network)[0])):
+        if changed := self.built ^ set(split_state(self.network)[0]):
             is_compiled = any(hasattr(layer, "_orig_mod") for layer in self.network.modules())
             advice = "torch.compile(net) renames weights: call net.compile() instead." if is_compiled else _ADVICE
-            raise InputError(f"{name} was added or removed after the model was built. {advice}")
+            raise InputError(f"{min(changed)} was added or removed after the model was built. {advice}")

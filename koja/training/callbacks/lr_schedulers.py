@@ -1,4 +1,4 @@
-"""torch's learning-rate schedulers, in a run that Lightning takes for one long epoch and whose budget may grow."""
+"""Makes torch's learning-rate schedulers work in a run that Lightning sees as one epoch, and whose budget may grow."""
 
 from typing import Any
 
@@ -7,18 +7,18 @@ from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
 
 from koja.data.step import Step
 from koja.errors import InputError
-from koja.training.stages import Stage
+from koja.training.stage import Stage
 
 _CYCLE_LENGTHS = ("total_steps", "_schedule_phases")
 
 
-class Schedulers(Callback):
+class SchedulerCallback(Callback):
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         self._cycles: list[tuple[OneCycleLR, dict[str, Any]]] = []
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        """They are built by now, but not yet restored."""
+        """Check the schedulers, which are built by now but not yet restored from the checkpoint."""
         for config in trainer.lr_scheduler_configs:
             if isinstance(scheduler := config.scheduler, ReduceLROnPlateau):
                 raise InputError(
@@ -35,7 +35,7 @@ class Schedulers(Callback):
                     )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        for scheduler, lengths in self._cycles:  # a checkpoint has those of the budget that it was saved under
+        for scheduler, lengths in self._cycles:  # A checkpoint has the lengths of the budget that it was saved under.
             vars(scheduler).update(lengths)
 
     def on_train_batch_end(

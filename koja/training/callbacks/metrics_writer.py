@@ -1,4 +1,4 @@
-"""What a run tells the world as it trains: metrics.jsonl, summary.json and the progress display. Rank 0 writes."""
+"""Keeps metrics.jsonl, summary.json and the progress display up to date. Only rank 0 writes to them."""
 
 import logging
 import math
@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from pytorch_lightning import Trainer
 
+from koja.config.stages import MAIN, Config
+from koja.runs.checkpoint_format import RunState
 from koja.runs.folder import Run
 from koja.training.callbacks.progress import Progress, describe_metrics
-from koja.training.stages import Stage
+from koja.training.stage import Stage
 
 log = logging.getLogger(__name__)
 _SUMMARY_SECONDS = 10
@@ -19,49 +21,48 @@ _TIMINGS = ("step_seconds", "data_wait_seconds", "saving_seconds")
 _SLOW_LOADER_SHARE = 0.1
 
 
-class Journal:
+class MetricsWriter:
     def __init__(
         self,
         run: Run,
+        config: Config,
+        resumed: RunState | None,
+        on_row: Callable[[dict[str, Any]], None],
         *,
-        writes: bool,
-        shows_progress: bool,
-        latest: Mapping[str, float | None],
-        on_row: Callable[[dict[str, Any]], None] = lambda row: None,
+        is_leader: bool,
     ) -> None:
-        self._on_row = on_row
-        self.run = run
-        self.writes = writes
-        self.latest = dict(latest)
+        self.run, self._on_row, self._is_leader = run, on_row, is_leader
+        self.latest = {} if resumed is None else dict(resumed.metrics)
         """The newest value of every metric."""
-        self._progress = Progress() if writes and shows_progress else None
-        summary = run.summary() if writes else {}
+        shows_progress = is_leader and config["trainer"].get("enable_progress_bar") is not False
+        self._progress = Progress() if shows_progress else None
+        summary = run.summary() if is_leader else {}
         self._seconds = {name: summary.get(name, 0.0) for name in _TIMINGS}
         self._summarised_at = time.monotonic()
         self._origin = self._summarised_at - summary.get("seconds", 0.0)
 
     def begin_stage(self, stage: Stage) -> None:
         if self._progress is not None:
-            label = "stage 1" if stage.name == "stage1" else "stage 2" if stage.first_tick else "training"
-            self._progress.begin(label, stage.first_tick, stage.tick(stage.data.position), stage.last_tick)
+            label = "stage 1" if stage.name != MAIN else "stage 2" if stage.first_tick else "training"
+            self._progress.begin(label, stage.first_tick, stage.tick, stage.last_tick)
 
     def end_stage(self) -> None:
         if self._progress is not None:
             self._progress.end()
 
     def publish(self, trainer: Trainer, values: Mapping[str, float]) -> None:
-        """For callbacks, such as early stopping."""
+        """Show the values to callbacks that act on them, such as early stopping."""
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
 
-    def record(
+    def write_row(
         self, trainer: Trainer, tick: int, trained: dict[str, float], validated: dict[str, float], on_bar: Iterable[str]
     ) -> None:
-        """Timings stay out of the row, so that metrics.jsonl is the same bytes however a run was interrupted."""
+        """Write one row. It holds no timings, so that metrics.jsonl is the same bytes however a run was interrupted."""
         values = trained | validated
         row = {name: value if math.isfinite(value) else None for name, value in values.items()}
         self.latest |= row
         self.publish(trainer, values)
-        if not self.writes:
+        if not self._is_leader:
             return
         self.run.append_metrics({"tick": tick, **row})
         self._on_row({"tick": tick, **row})
@@ -72,7 +73,7 @@ class Journal:
                 "Validation at tick %s: %s", f"{tick:,}", describe_metrics({name: row[name] for name in validated})
             )
 
-    def stepped(self, waited_seconds: float, worked_seconds: float) -> None:
+    def count_step(self, waited_seconds: float, worked_seconds: float) -> None:
         self._seconds["data_wait_seconds"] += waited_seconds
         self._seconds["step_seconds"] += waited_seconds + worked_seconds
 
@@ -81,7 +82,7 @@ class Journal:
         return self._seconds["data_wait_seconds"] / (self._seconds["step_seconds"] or 1)
 
     def describe_waiting(self) -> str:
-        advice = " More data.num_workers may shorten that." * (self.data_wait_share > _SLOW_LOADER_SHARE)
+        advice = " More data.num_workers may shorten that." if self.data_wait_share > _SLOW_LOADER_SHARE else ""
         return f"Steps spent {self.data_wait_share:.1%} of their time waiting for data.{advice}"
 
     def advance(self, tick: int) -> None:
@@ -90,13 +91,13 @@ class Journal:
         if time.monotonic() - self._summarised_at > _SUMMARY_SECONDS:
             self.summarise(ticks=tick)
 
-    def saved(self, tick: int, best: Mapping[str, Any] | None, seconds: float) -> None:
+    def count_save(self, tick: int, best: Mapping[str, Any] | None, seconds: float) -> None:
         self._seconds["saving_seconds"] += seconds
         self.summarise(ticks=tick, best=best)
 
     def summarise(self, **changes: Any) -> None:
         self._summarised_at = time.monotonic()
-        if self.writes:
+        if self._is_leader:
             self.run.update_summary(
                 metrics=self.latest,
                 seconds=round(self._summarised_at - self._origin, 3),

@@ -1,4 +1,4 @@
-"""Progress in ticks: a bar on a terminal, and plain lines elsewhere and in train.log."""
+"""Shows progress in ticks, as a bar on a terminal, and as plain lines elsewhere and in train.log."""
 
 import logging
 import sys
@@ -34,7 +34,7 @@ class Progress:
         if sys.stderr.isatty() and (console := Console(stderr=True)).is_interactive:
             self._live = Live(console=console, auto_refresh=False, redirect_stdout=False)
             self._live.start()
-            console.show_cursor(True)  # a kill would leave it hidden
+            console.show_cursor(True)  # A kill would otherwise leave the cursor hidden.
 
     def show(self, metrics: Mapping[str, float | None]) -> None:
         self._metrics = describe_metrics(metrics)

@@ -8,25 +8,26 @@ import time
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from koja.contract import ModuleOffer
 from koja.data.module import ScheduledDataModule
 from koja.data.step import Step
 from koja.distributed.ranks import Ranks
 from koja.reports.pages import refresh_run_report
 from koja.runs.folder import FORMAT
 from koja.system.files import write_text
-from koja.training.callbacks.metrics_writer import Journal
+from koja.training.callbacks.metrics_writer import MetricsWriter
 
 log = logging.getLogger(__name__)
 _FIRST_SECONDS, _LEAST_SECONDS = 5, 30
 _MAX_TIME_SHARE = 0.01
 
 
-class Reporter(Callback):
-    """It acts just before a step, ahead of the clock, which then keys every generator again."""
+class ReportCallback(Callback):
+    """Acts just before a step, and before `IntervalCallback` seeds the generators, so its draws change nothing."""
 
-    def __init__(self, journal: Journal, ranks: Ranks, *, has_whole_model: bool = True) -> None:
+    def __init__(self, writer: MetricsWriter, ranks: Ranks, *, has_whole_model: bool = True) -> None:
         self.has_whole_model = has_whole_model
-        self.journal, self.run, self.ranks = journal, journal.run, ranks
+        self.writer, self.run, self.ranks = writer, writer.run, ranks
         self._due = time.monotonic() + _FIRST_SECONDS if ranks.is_leader else math.inf
         self._has_warned = False
 
@@ -34,17 +35,18 @@ class Reporter(Callback):
         if (started := time.monotonic()) >= self._due:
             if self.has_whole_model:
                 self.store_view(module, trainer.datamodule)  # type: ignore[attr-defined]
-            self.journal.summarise(ticks=batch.tick)
+            self.writer.summarise(ticks=batch.tick)
             refresh_run_report(self.run)
             self._due = time.monotonic() + max(_LEAST_SECONDS, (time.monotonic() - started) / _MAX_TIME_SHARE)
 
     def store_view(self, module: LightningModule, data: ScheduledDataModule) -> None:
-        if not hasattr(module, "view"):
+        if (view := ModuleOffer.of(module).view) is None:
             return
         modes = {layer: layer.training for layer in module.modules()}
         try:
-            with torch.no_grad(), self.ranks.out_of_sight():
-                sections = module.eval().view(data)  # type: ignore[operator]
+            with torch.no_grad(), self.ranks.hide_process_group():
+                module.eval()
+                sections = view(data)
             write_text(self.run.view_file, json.dumps({"format": FORMAT, "sections": sections}, ensure_ascii=False))
         except Exception as error:
             if not self._has_warned:

@@ -1,4 +1,4 @@
-"""Buffers that forward passes change, merged so that the result does not depend on the number of ranks.
+"""Merges the buffers that forward passes change, so that the result does not depend on the number of ranks.
 
 Every micro-batch starts from the buffers as the step found them. Afterwards each rank applies all the changes, in
 micro-batch order: a normalisation layer's statistics exactly as it would have applied them itself, and any other
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.utils.parametrizations import _SpectralNorm
 
+from koja.contract import LayerOffer
 from koja.distributed.collectives import Layout, gather_tensors, layout_of
 from koja.errors import InputError, suggest
 from koja.system.devices import is_free_to_read
@@ -24,7 +25,7 @@ from koja.training.step.side_effects import same_bytes
 
 log = logging.getLogger(__name__)
 Key = tuple[str, str]
-"""A layer's name and its buffer's."""
+"""The name of a layer and the name of its buffer."""
 
 _RULES: dict[str, Callable[[Tensor, list[Tensor]], Tensor]] = {
     "sum": lambda start, results: functools.reduce(lambda total, result: total + (result - start), results, start),
@@ -45,10 +46,11 @@ class BufferMerge:
         for name, layer in self.layers.items():
             if isinstance(layer, nn.SyncBatchNorm):
                 raise InputError(f"{self._describe(name)} mixes the micro-batches of several ranks. Use BatchNorm.")
-            tracks = isinstance(layer, _NormBase) and layer.track_running_stats
-            if tracks:
+            buffers = layer._buffers.keys() - layer._non_persistent_buffers_set
+            if isinstance(layer, _NormBase) and layer.track_running_stats:
                 self.norms[name] = layer
-            for buffer in layer._buffers.keys() - layer._non_persistent_buffers_set - set(_STATISTICS * tracks):
+                buffers -= set(_STATISTICS)
+            for buffer in buffers:
                 self.rules[name, buffer] = self._declared_rule(name, buffer)
         self._start: dict[Key, Tensor] = {}
         self._versions: dict[Key, tuple[Tensor, int]] = {}
@@ -58,8 +60,8 @@ class BufferMerge:
 
     @contextmanager
     def diverted(self) -> Iterator[None]:
-        """Around a step's micro-batches. Their changes are kept apart until `merge`."""
-        self._start = {key: own.detach().clone() for key in sorted(self.rules) if (own := self._get(key)) is not None}
+        """Wrap a step's micro-batches in this, to keep their changes apart until `reduce` merges them."""
+        self._start = {key: self._get(key).detach().clone() for key in sorted(self.rules) if self._get(key) is not None}
         self._versions = {key: (self._get(key), self._get(key)._version) for key in self._start}
         self._changes = []
         with ExitStack() as hooks:
@@ -79,7 +81,7 @@ class BufferMerge:
             self._changes += changes
 
     def _has_changed(self, key: Key) -> bool:
-        """A change made through `.data` shows only in the values, which a GPU is asked for in the first step alone."""
+        """A change made through `.data` shows only in the values. On a GPU, only the first step waits to read them."""
         now, (before, version) = self._get(key), self._versions[key]
         if is_free_to_read(now) or (self._is_first and self.rules[key] is None):
             return not same_bytes(now, self._start[key])
@@ -105,15 +107,15 @@ class BufferMerge:
         hooks.enter_context(layer.register_forward_pre_hook(before))
         hooks.enter_context(layer.register_forward_hook(after, always_call=True))
 
-    def note(self) -> tuple[list[Key], Layout]:
-        """What the other ranks need to know for `merge`."""
+    def local_state(self) -> tuple[list[Key], Layout]:
+        """Return what the other ranks need to know for `reduce`."""
         return [key for key, _ in self._changes], layout_of(tensor for _, tensor in self._changes)
 
     @torch.no_grad()
-    def merge(self, notes: Sequence[tuple[list[Key], Layout]], device: torch.device) -> None:
-        tensors = gather_tensors([tensor for _, tensor in self._changes], [layout for _, layout in notes], device)
+    def reduce(self, states: Sequence[tuple[list[Key], Layout]], device: torch.device) -> None:
+        tensors = gather_tensors([tensor for _, tensor in self._changes], [layout for _, layout in states], device)
         results = defaultdict(list)
-        for (name, buffer), tensor in zip((key for keys, _ in notes for key in keys), tensors, strict=True):
+        for (name, buffer), tensor in zip((key for keys, _ in states for key in keys), tensors, strict=True):
             if (name, buffer) in self.rules:
                 results[name, buffer].append(tensor)
             else:
@@ -136,7 +138,7 @@ class BufferMerge:
         # Spectral norm's vectors follow from the weights alone, so every micro-batch finds the same ones.
         if isinstance(layer, _SpectralNorm) or (buffer[-2:] in ("_u", "_v") and hasattr(layer, f"{buffer[:-2]}_orig")):
             return "last"
-        rule = getattr(layer, "merged_buffers", {}).get(buffer)
+        rule = LayerOffer.of(layer).merged_buffers.get(buffer)
         if rule is not None and rule not in _RULES:
             raise InputError(f"{self._describe(name)} declares the unknown rule {rule!r}.{suggest(rule, _RULES)}")
         return rule

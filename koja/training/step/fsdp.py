@@ -1,4 +1,4 @@
-"""`trainer=fsdp`: torch's `fully_shard`, with a way back to a plain module for validating, exporting and saving."""
+"""`trainer=fsdp` uses torch's `fully_shard`, and goes back to a plain module for validating, exporting and saving."""
 
 from typing import Any
 
@@ -10,12 +10,14 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
 
+from koja.contract import LayerOffer
 from koja.errors import InputError
+from koja.runs.checkpoint_format import optimizer_states
 from koja.training.step.strategy import DistributedStepping
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _Form = tuple[type, dict[str, Any]]
-"""All that `fully_shard` changes in a module, but for its weights: its class, its hooks and its `training_step`."""
+"""All that `fully_shard` changes in a module, apart from its weights: its class, its hooks and its `training_step`."""
 
 
 class Shards:
@@ -30,9 +32,9 @@ class Shards:
             raise InputError("trainer.strategy=fsdp needs automatic optimisation. Use trainer=ddp for this model.")
         self.module = module
         for layer in module.modules():
-            if isinstance(layer, nn.RNNBase):  # cuDNN would move its weights out of the memory that FSDP fills
+            if isinstance(layer, nn.RNNBase):  # cuDNN would move the weights out of the memory that FSDP fills.
                 vars(layer)["flatten_parameters"] = lambda: None
-        blocks = [block for layer in module.modules() for block in getattr(layer, "blocks_to_shard", list)()]
+        blocks = [block for layer in module.modules() for block in LayerOffer.of(layer).blocks_to_shard()]
         self._units: list[Any] = [*blocks, module]
         self._plain_forms = [_form_of(unit) for unit in self._units]
         mesh = init_device_mesh(device.type, (ranks,))
@@ -42,8 +44,8 @@ class Shards:
             except (ValueError, NotImplementedError) as error:
                 raise InputError(f"trainer.strategy=fsdp cannot shard this model: {error}") from error
             unit.set_force_sum_reduction_for_comms(True)
-            unit.set_gradient_divide_factor(1.0)  # losses are weighted by records already
-            if hasattr(unit, "set_reduce_scatter_unused_params"):  # in newer versions of torch
+            unit.set_gradient_divide_factor(1.0)  # The losses are weighted by records already.
+            if hasattr(unit, "set_reduce_scatter_unused_params"):  # Only newer versions of torch have this.
                 unit.set_reduce_scatter_unused_params(True)
         register_fsdp_forward_method(module, "training_step")
         self._sharded_forms = [_form_of(unit) for unit in self._units]
@@ -54,17 +56,17 @@ class Shards:
         ]
         self.is_whole = False
 
-    def join(self) -> None:
+    def unshard(self) -> None:
         """Give every rank the plain module, so that each can use it alone. All ranks must call it."""
-        joined: dict[Tensor, nn.Parameter] = {}
+        whole: dict[Tensor, nn.Parameter] = {}
         for layer, name, weight in self._slices:
-            if weight not in joined:
-                joined[weight] = nn.Parameter(weight.detach().full_tensor(), weight.requires_grad)
-            setattr(layer, name, joined[weight])
+            if weight not in whole:
+                whole[weight] = nn.Parameter(weight.detach().full_tensor(), weight.requires_grad)
+            setattr(layer, name, whole[weight])
         self._set_forms(self._plain_forms)
         self.is_whole = True
 
-    def part(self) -> None:
+    def reshard(self) -> None:
         for layer, name, weight in self._slices:
             setattr(layer, name, weight)
         self._set_forms(self._sharded_forms)
@@ -79,11 +81,11 @@ class Shards:
 
 def _form_of(unit: nn.Module) -> _Form:
     attributes = {name: vars(unit)[name].copy() for name in _HOOK_TABLES}
-    return type(unit), attributes | {name: own for name, own in vars(unit).items() if name == "training_step"}
+    return type(unit), attributes | {name: value for name, value in vars(unit).items() if name == "training_step"}
 
 
 class ShardedStepping(DistributedStepping):
-    """Its checkpoints hold whole tensors, as any other run's do, so they load on any number of devices."""
+    """The strategy for FSDP. Its checkpoints hold whole tensors, so they load on any number of devices."""
 
     shards: Shards | None = None
 
@@ -97,33 +99,33 @@ class ShardedStepping(DistributedStepping):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         stored: dict[str, Any] = super().optimizer_state(optimizer)
-        return stored | {"state": {place: self._for_saving(own) for place, own in stored["state"].items()}}
+        return stored | {"state": {place: self._for_saving(state) for place, state in stored["state"].items()}}
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-        for optimizer, stored in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+        for optimizer, stored in zip(self.optimizers, optimizer_states(checkpoint), strict=True):
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             for place, state in stored["state"].items():
                 state.update({name: _slice_like(weights[place], value) for name, value in state.items()})
             optimizer.load_state_dict(stored)
 
     def on_validation_end(self) -> None:
-        """The last of the hooks of that name."""
+        """Shard the module again. Lightning calls this after the module's and the callbacks' hooks of this name."""
         assert self.shards is not None
-        self.shards.part()
+        self.shards.reshard()
 
     def teardown(self) -> None:
-        self.optimizers = []  # slices cannot move to the CPU on their own
+        self.optimizers = []  # Their sharded state cannot move to the CPU.
         if self.shards is None or self.shards.is_whole:
             super().teardown()
 
     def _for_saving(self, state: dict[str, Any]) -> dict[str, Any]:
-        """One tensor at a time, and kept by rank 0 alone."""
+        """Gather the sharded tensors one at a time. Only rank 0 keeps them."""
         saved = state.copy()
         for name, value in state.items():
             if isinstance(value, DTensor):
-                joined = value.full_tensor()
-                saved[name] = joined.to("cpu", copy=True) if self.is_global_zero else None
-        if hasattr(state, "_metadata"):  # the layers' versions
+                whole = value.full_tensor()
+                saved[name] = whole.to("cpu", copy=True) if self.is_global_zero else None
+        if hasattr(state, "_metadata"):  # This holds the layers' versions.
             saved._metadata = state._metadata  # type: ignore[attr-defined]
         return saved
 
@@ -134,14 +136,14 @@ def _slice_like(weight: Any, value: Any) -> Any:
     return distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None).clone()
 
 
-class JoinShards(Callback):
+class UnshardCallback(Callback):
     """Ranks validate different numbers of batches, and rank 0 exports alone, so both need the whole module."""
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        _shards(trainer).join()
+        _shards(trainer).unshard()
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        _shards(trainer).join()
+        _shards(trainer).unshard()
 
 
 def _shards(trainer: Trainer) -> Shards:

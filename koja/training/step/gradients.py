@@ -18,17 +18,18 @@ from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 
 Gradients = dict[int, Tensor]
-"""By the parameter's place in the module. A parameter that took no part is absent, and its `.grad` stays None."""
+"""Gradients by their parameter's place in the module. An unused parameter is absent, and its `.grad` stays None."""
 _BUCKET_ELEMENTS = 2**23
 
 
-class Note(NamedTuple):
+class LocalGradients(NamedTuple):
     terms: int
+    """The number of separate gradients that this rank adds to the sum."""
     used: list[int]
 
 
 def take_gradients(parameters: Sequence[Parameter]) -> Gradients:
-    taken = {place: gradient for place, own in enumerate(parameters) if (gradient := own.grad) is not None}
+    taken = {place: parameter.grad for place, parameter in enumerate(parameters) if parameter.grad is not None}
     for place in taken:
         parameters[place].grad = None
     return taken
@@ -41,7 +42,7 @@ def give_gradients(parameters: Sequence[Parameter], gradients: Gradients) -> Non
 
 
 def separate_gradients(parameters: Sequence[Parameter]) -> None:
-    """Autograd may give two parameters one piece of memory, as in `a[None] + b[None]`. Adding to one changes both."""
+    """Copy gradients that share memory, as autograd's do after `a[None] + b[None]`. Adding to one would change both."""
     storages = set()
     for parameter in parameters:
         if (gradient := parameter.grad) is not None and not gradient.is_sparse:
@@ -62,21 +63,21 @@ class GradientSum:
     def end_micro_batch(self) -> None:
         pass
 
-    def note(self) -> Note:
-        """Once the micro-batches have run: what the other ranks need to know for `total`."""
+    def local_state(self) -> LocalGradients:
+        """Return what the other ranks need to know for `reduce`, once the micro-batches have run."""
         self._terms = [take_gradients(self.parameters)]
-        return Note(1, list(self._terms[0]))
+        return LocalGradients(1, list(self._terms[0]))
 
-    def total(self, notes: Sequence[Note]) -> Gradients:
+    def reduce(self, states: Sequence[LocalGradients]) -> Gradients:
         terms, self._terms = self._terms, []
         if self._is_added_up():
             return terms[0] if terms else {}
         total: Gradients = {}
-        for bucket in self._buckets(notes):
+        for bucket in self._buckets(states):
             # This rank's own gradients are overwritten, since fresh memory costs more to touch than to fill.
             targets = {place: self._target(place, terms) for place in bucket}
             rows = [[self._take(term, place) for place in bucket] for term in terms]
-            self._add(rows, [note.terms for note in notes], list(targets.values()))
+            self._add(rows, [state.terms for state in states], list(targets.values()))
             total |= targets
         return total
 
@@ -90,11 +91,11 @@ class GradientSum:
             dist.all_reduce(flat := pack(rows[0]))
             unpack(flat, out)
 
-    def _buckets(self, notes: Iterable[Note]) -> list[list[int]]:
-        """Parameters of one type that travel together, few enough for the copy to stay small."""
+    def _buckets(self, states: Iterable[LocalGradients]) -> list[list[int]]:
+        """Group parameters of one dtype to be sent together, few enough at a time for the copy to stay small."""
         buckets: list[list[int]] = []
         elements = 0
-        for place in sorted({place for note in notes for place in note.used}):
+        for place in sorted({place for state in states for place in state.used}):
             parameter = self.parameters[place]
             if not buckets or elements >= _BUCKET_ELEMENTS or parameter.dtype != self.parameters[buckets[-1][0]].dtype:
                 buckets.append([])
@@ -104,7 +105,7 @@ class GradientSum:
         return buckets
 
     def _target(self, place: int, terms: list[Gradients]) -> Tensor:
-        """With the strides that autograd would give, so that a norm over it is the same too."""
+        """Return memory for a sum, with the strides that autograd would give, so that its norm is the same too."""
         return _dense(terms[0][place]) if terms and place in terms[0] else torch.empty_like(self.parameters[place])
 
     def _take(self, term: Gradients, place: int) -> Tensor:
@@ -112,14 +113,14 @@ class GradientSum:
 
 
 class ShardedGradientSum(GradientSum):
-    """Each backward pass has added up the ranks already, and left each its slice."""
+    """Under FSDP, each backward pass has summed over the ranks already, and left each rank its slice."""
 
     def _is_added_up(self) -> bool:
         return True
 
 
 class OrderedGradientSum(GradientSum):
-    """((0 + g0) + g1) + ... in micro-batch order, whichever ranks computed them.
+    """Adds ((0 + g0) + g1) + ... in micro-batch order, whichever ranks computed the terms. This is `bitwise`.
 
     A rank therefore holds one copy of the gradient for each of its micro-batches; a lone process holds two in all.
     """
@@ -131,10 +132,10 @@ class OrderedGradientSum(GradientSum):
             return
         running = self._terms[0] if self._terms else {}
         # Adding to zero turns -0.0 into 0.0, as it does between ranks.
-        self._terms = [running | {place: _dense(own).add_(running.get(place, 0.0)) for place, own in gradients.items()}]
+        self._terms = [running | {place: _dense(new).add_(running.get(place, 0.0)) for place, new in gradients.items()}]
 
-    def note(self) -> Note:
-        return Note(len(self._terms), [*{place for term in self._terms for place in term}])
+    def local_state(self) -> LocalGradients:
+        return LocalGradients(len(self._terms), [*{place for term in self._terms for place in term}])
 
     def _add(self, rows: Sequence[Row], counts: list[int], out: Row) -> None:
         self._add_in_order(rows, counts, out)

@@ -1,4 +1,4 @@
-"""A step's losses over all ranks: their weighted mean, and the refusal of one that is not finite."""
+"""Takes the weighted mean of a step's losses over all ranks, and stops the run at a loss that is not finite."""
 
 import math
 from collections import deque
@@ -17,7 +17,7 @@ class Loss(NamedTuple):
     slot: int
     weight: float
     value: float | None
-    """None while it is on a GPU."""
+    """This is None for a loss that is on a GPU."""
 
 
 class _Unchecked(NamedTuple):
@@ -27,31 +27,31 @@ class _Unchecked(NamedTuple):
     arrival: Any
 
 
-class Losses:
-    """On a GPU a loss is checked one step late, when it has long been computed, or else by `check`.
+class LossReducer:
+    """On a GPU, a loss is checked one step late, when reading it no longer waits. `check` reads it sooner.
 
     Args:
-        locate: Given a step and a slot, the words for its tick and records, for an error.
+        describe: Given a step and a slot, this names the micro-batch for an error message.
     """
 
-    def __init__(self, locate: Callable[[int, int], str], device: torch.device) -> None:
-        self.locate = locate
+    def __init__(self, describe: Callable[[int, int], str], device: torch.device) -> None:
+        self.describe = describe
         self.device = device
         self.mean = torch.zeros(())
-        """Of the latest pass."""
-        self._reads_at_once = is_free_to_read(device) or device.type == "mps"  # which has no float64 for the mean
-        self._own: list[tuple[int, float, Tensor]] = []
+        """The mean loss of the latest pass."""
+        self._reads_at_once = is_free_to_read(device) or device.type == "mps"  # MPS has no float64 for the mean.
+        self._local: list[tuple[int, float, Tensor]] = []
         self._unchecked: deque[_Unchecked] = deque()
 
     def add(self, slot: int, weight: float, loss: Tensor) -> None:
-        self._own.append((slot, weight, loss.detach()))
+        self._local.append((slot, weight, loss.detach()))
 
-    def note(self) -> list[Loss]:
-        return [Loss(slot, weight, float(loss) if self._reads_at_once else None) for slot, weight, loss in self._own]
+    def local_state(self) -> list[Loss]:
+        return [Loss(slot, weight, float(loss) if self._reads_at_once else None) for slot, weight, loss in self._local]
 
-    def settle(self, step: int, notes: Sequence[list[Loss]]) -> float:
-        """Given every rank's note, ends the pass and returns the global batch's weight."""
-        losses, own, self._own = [loss for note in notes for loss in note], self._own, []
+    def reduce(self, step: int, states: Sequence[list[Loss]]) -> float:
+        """End the pass, given every rank's `local_state`, and return the weight of the global batch."""
+        losses, local, self._local = [loss for state in states for loss in state], self._local, []
         weights: dict[int, float] = {}
         for slot, weight, _ in losses:
             if weights.setdefault(slot, weight) != weight:
@@ -63,7 +63,7 @@ class Losses:
             mean = math.fsum(value * loss.weight for value, loss in zip(values, losses, strict=True)) / (total or 1)
             self.mean = torch.tensor(mean, dtype=torch.float64)
         else:
-            self._settle_on_device(step, notes, [loss.reshape(()).double() for _, _, loss in own], total)
+            self._reduce_on_device(step, states, [loss.reshape(()).double() for _, _, loss in local], total)
         return total
 
     def check(self, before_step: float = math.inf) -> None:
@@ -72,9 +72,11 @@ class Losses:
             arrival.synchronize()
             self._refuse_non_finite(step, slots, values.tolist())
 
-    def _settle_on_device(self, step: int, notes: Sequence[list[Loss]], own: list[Tensor], total: float) -> None:
-        losses = [loss for note in notes for loss in note]
-        values = torch.stack(gather_tensors(own, [[((), torch.float64)] * len(note) for note in notes], self.device))
+    def _reduce_on_device(self, step: int, states: Sequence[list[Loss]], local: list[Tensor], total: float) -> None:
+        losses = [loss for state in states for loss in state]
+        values = torch.stack(
+            gather_tensors(local, [[((), torch.float64)] * len(state) for state in states], self.device)
+        )
         self.mean = (values * send([loss.weight / total for loss in losses], self.device, torch.float64)).sum()
         self.check(before_step=step)
         on_host, arrival = values.to("cpu", non_blocking=True), torch.get_device_module(self.device).Event()
@@ -84,4 +86,4 @@ class Losses:
     def _refuse_non_finite(self, step: int, slots: list[int], values: list[float]) -> None:
         for slot, value in zip(slots, values, strict=True):
             if not math.isfinite(value):
-                raise NonFiniteError(f"The loss is {value} {self.locate(step, slot)}.")
+                raise NonFiniteError(f"The loss is {value} {self.describe(step, slot)}.")

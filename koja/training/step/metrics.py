@@ -20,19 +20,19 @@ _REDUCTIONS = ("mean", "sum", "max", "min")
 class _Entry(NamedTuple):
     name: str
     value: Any
-    """A number or, for a torchmetrics object, its name in the module."""
+    """A number, or the name that a torchmetrics object has in the module."""
     weight: float | None
-    """None outside a micro-batch, where every rank logs the same thing."""
+    """This is None outside a micro-batch, where every rank logs the same thing."""
     reduction: str
     on_bar: bool
 
 
-class Recorder:
-    """Lightning's own `log` keeps a step's last micro-batch, and hangs if only some ranks ask it to synchronise."""
+class MetricReducer:
+    """Lightning's own `log` keeps only a step's last micro-batch, and hangs unless all ranks synchronise."""
 
     def __init__(self) -> None:
         self.records: int | None = None
-        """In the micro-batch that is being run."""
+        """The number of records in the micro-batch that is running, if one is."""
         self.on_bar: dict[str, None] = {}
         self._entries: dict[bool, list[_Entry]] = {False: [], True: []}
 
@@ -41,11 +41,13 @@ class Recorder:
         self._metrics = {name: child for name, child in module.named_modules() if isinstance(child, Metric)}
         for metric in self._metrics.values():
             metric.dist_sync_fn = metric.dist_sync_fn or _gather_state
-            metric.compute_with_cache = False  # a rank that had no batch would answer from it, and not take part
+            metric.compute_with_cache = (
+                False  # A rank that had no batch would answer from the cache, and not take part.
+            )
         module.log = self.log  # type: ignore[method-assign]
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Recorder":
-        return self  # moving averages copy the module
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MetricReducer":
+        return self  # A moving average copies the module, and must not copy this along.
 
     def log(
         self,
@@ -67,7 +69,7 @@ class Recorder:
             if value is None:
                 raise InputError(f"self.log({name!r}): a torchmetrics object must be an attribute of the module.")
         elif isinstance(value, Tensor):
-            value = value.detach().clone()  # read only if this step is logged, which spares a GPU the wait
+            value = value.detach().clone()  # It is read only if this step is logged, which spares a GPU the wait.
         else:
             value = float(value)
         weight = None if self.records is None else self.records if batch_size is None else batch_size
@@ -79,15 +81,15 @@ class Recorder:
         logged = len(self._entries[False])
         states = [(metric, copy.deepcopy(metric.metric_state)) for metric in self._metrics.values()]
         yield
-        # That a torchmetrics object was logged must be known on every rank, so that each resets it.
-        self._entries[False][logged:] = [own for own in self._entries[False][logged:] if isinstance(own.value, str)]
+        # Every rank must know that a torchmetrics object was logged, so that each resets it.
+        self._entries[False][logged:] = [new for new in self._entries[False][logged:] if isinstance(new.value, str)]
         for metric, state in states:
             for name, value in state.items():
                 setattr(metric, name, value)
 
     def collect(self, *, validation: bool) -> dict[str, float]:
-        """What was logged since the last `collect` or `discard`. All ranks must call it."""
-        own = [
+        """Reduce what was logged since the last `collect` or `discard`. All ranks must call this."""
+        local = [
             entry._replace(
                 value=entry.value if isinstance(entry.value, str) else float(entry.value),
                 weight=None if entry.weight is None else float(entry.weight),
@@ -95,8 +97,8 @@ class Recorder:
             for entry in self._entries[validation]
         ]
         by_name = defaultdict(list)
-        shared = {entry.name: entry for entry in own if entry.weight is None}  # of each, the latest
-        for entry in gather([*(entry for entry in own if entry.weight is not None), *shared.values()]):
+        shared = {entry.name: entry for entry in local if entry.weight is None}  # The latest of each name wins.
+        for entry in gather([*(entry for entry in local if entry.weight is not None), *shared.values()]):
             by_name[entry.name].append(entry)
         self.on_bar |= dict.fromkeys(name for name, entries in by_name.items() if entries[0].on_bar)
         values = {name: self._reduce(by_name[name], validation) for name in sorted(by_name)}
@@ -128,7 +130,7 @@ class Recorder:
         values = [value for value, _ in counted]
         if not values or not all(map(math.isfinite, values)):
             return math.nan
-        if first.reduction == "mean":  # fsum is exact, so the order of the terms does not matter
+        if first.reduction == "mean":  # fsum is exact, so the order of the terms does not matter.
             return math.fsum(value * weight for value, weight in counted) / math.fsum(weight for _, weight in counted)
         return (
             math.fsum(values) if first.reduction == "sum" else max(values) if first.reduction == "max" else min(values)
@@ -136,5 +138,5 @@ class Recorder:
 
 
 def _gather_state(state: Tensor, group: Any = None) -> list[Tensor]:
-    """torchmetrics' own crashes if a rank had no batch, since its empty state is of another type."""
+    """Gather a metric's state. torchmetrics' own function crashes on the empty state of a rank that had no batch."""
     return [other.to(state.device) for other in gather([state.cpu()]) if other.numel()] or [state]

@@ -13,7 +13,7 @@ _VERSION = operator.attrgetter("_version")
 
 
 class SideEffectWatch:
-    """Watches weights, as `nn.Embedding(max_norm=...)` changes them, and buffers that are not persistent.
+    """Watches the weights, which `nn.Embedding(max_norm=...)` changes, and the buffers that are not persistent.
 
     Args:
         strict: Whether such a change would break a guarantee that this run has asked for.
@@ -48,7 +48,7 @@ class SideEffectWatch:
         for place, (now, before, version) in enumerate(zip(tensors, self._before, self._versions, strict=True)):
             if now is before:
                 changed = now._version != version or (self._values and not same_bytes(now, self._values[place]))
-            else:  # of another shape, it is a cache that grew, such as rotary embeddings keep
+            else:  # A new tensor of another shape is a cache that grew, as in rotary embeddings.
                 changed = now.shape == before.shape and not same_bytes(now, before)
             if changed:
                 self._report(place)
@@ -71,14 +71,14 @@ class SideEffectWatch:
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:
-    """Unlike `torch.equal`, true for a NaN that stayed one."""
+    """Compare two tensors byte by byte. Unlike `torch.equal`, this takes a NaN to equal itself."""
     return _bytes(first) == _bytes(second)
 
 
 def _bytes(tensor: Tensor) -> bytes:
-    return own_slice(tensor.detach()).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    return local_shard(tensor.detach()).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
-def own_slice(tensor: Tensor) -> Tensor:
-    """Of a sharded weight, what this rank holds."""
+def local_shard(tensor: Tensor) -> Tensor:
+    """Return the part of a sharded weight that this rank holds, or all of any other tensor."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor

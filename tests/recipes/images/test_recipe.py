@@ -13,7 +13,7 @@ from support import assert_same_run, koja, metrics, saved_ticks, summary
 
 import koja as library
 from koja.recipes.images import album, evaluation
-from koja.runs import checkpoints
+from koja.runs import checkpoint_format
 
 EVERY_STEP = "experiment=gan_tiny", "logger.every_ticks=1", "checkpoint.every_ticks=1", "checkpoint.keep=99"
 VARIANT = "gan_loss=wgan_gp", "model.network.conditional=true"
@@ -60,7 +60,7 @@ def test_kills_in_mid_fade_and_on_a_stage_boundary_change_nothing(gan_run, run, 
     koja(*command)
     assert_same_run(run, gan_run)
     assert album_of(run) == album_of(gan_run)
-    ours, theirs = (checkpoints.read(next((own / "checkpoints").glob("*210.ckpt"))) for own in (run, gan_run))
+    ours, theirs = (checkpoint_format.read(next((own / "checkpoints").glob("*210.ckpt"))) for own in (run, gan_run))
     for states in zip(ours["optimizer_states"], theirs["optimizer_states"], strict=True):
         torch.testing.assert_close(*(own["state"] for own in states), atol=0, rtol=0)
 
@@ -81,7 +81,7 @@ def test_mixed_precision_trains_and_narrow_weights_are_refused(run):
 
 
 def test_the_model_is_the_moving_average(gan_run):
-    before, after = (checkpoints.read(file)["state_dict"] for file in sorted(gan_run.glob("checkpoints/*"))[-2:])
+    before, after = (checkpoint_format.read(file)["state_dict"] for file in sorted(gan_run.glob("checkpoints/*"))[-2:])
     expected = before["network.first.weight"].lerp(after["generator.first.weight"], 10 / 34)
     torch.testing.assert_close(library.load(gan_run).first.weight, expected)
     assert not torch.allclose(expected, after["generator.first.weight"])

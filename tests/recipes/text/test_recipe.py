@@ -13,7 +13,7 @@ from support import koja, metrics
 import koja as library
 from koja.recipes.text.measures import cross_entropies
 from koja.recipes.text.module import SaeModule
-from koja.runs import checkpoints
+from koja.runs import checkpoint_format
 
 ANIMALS = {"cat": "purrs softly", "dog": "barks loudly", "고양이": "잔다 조용히", "owl": "hoots nightly"}
 
@@ -78,7 +78,7 @@ def test_strength_zero_is_the_unhooked_model(sae_run):
 
 
 def test_checkpoints_name_the_language_model_and_do_not_copy_it(sae_run):
-    state = checkpoints.read(sorted(sae_run.glob("checkpoints/*"))[-1])["state_dict"]
+    state = checkpoint_format.read(sorted(sae_run.glob("checkpoints/*"))[-1])["state_dict"]
     assert sum(map(torch.numel, state.values())) == 2 * 128 * 32 + 128 + 32 + 128
     assert library.load(sae_run).language_model.source.revision in (sae_run / "model" / "model.json").read_text()
 

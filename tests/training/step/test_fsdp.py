@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load
 from support import assert_same_run, koja, metrics, toy, weights
 
-from koja.runs import checkpoints
+from koja.runs import checkpoint_format
 
 UD = "train", "experiment=ud_tiny", "model=ud_embeds", "checkpoint.every_ticks=30", "checkpoint.keep=9"
 FSDP = "trainer=fsdp", "trainer.accelerator=cpu", "trainer.precision=32-true"
@@ -34,7 +34,7 @@ def second_checkpoint(run):
 def test_it_trains_the_model_that_one_process_does_and_takes_its_checkpoints(sharded, tmp_path):
     koja(*UD, f"run_dir={tmp_path / 'plain'}")
     assert_close_run(sharded, tmp_path / "plain")
-    ours, theirs = (checkpoints.read(second_checkpoint(own)) for own in (sharded, tmp_path / "plain"))
+    ours, theirs = (checkpoint_format.read(second_checkpoint(own)) for own in (sharded, tmp_path / "plain"))
     torch.testing.assert_close(*(own["optimizer_states"][0]["state"] for own in (ours, theirs)), rtol=0, atol=1e-5)
     more_ranks_than_work = *FSDP, "trainer.devices=4"
     koja(

@@ -15,7 +15,7 @@ from koja.config.overrides import parse
 from koja.data.loader import TrainingSteps
 from koja.seeding import reseed
 from koja.system import devices
-from koja.training.stages import open_stages
+from koja.training.stage import open_stages
 
 SMALL_TRANSFORMERS = [
     *(
@@ -38,11 +38,10 @@ CONFIGS = {
 
 def last_steps(name):
     """For each stage, its module as it is at its last step, its data, and a micro-batch of that step."""
-    stage1 = None
+    base = None
     for stage in open_stages(Request([*map(parse, CONFIGS[name])]).compose()):
-        blueprint = stage.blueprint(stage1 and stage1[1])
-        module, network = stage.build(blueprint, stage1 and copy.deepcopy(stage1[0]))
-        stage1 = copy.deepcopy(network), blueprint
+        model = stage.build(base)
+        module, base = model.module, copy.deepcopy(model.as_base())
         module.step = TrainingSteps(stage.data, stage.schedule, 0, stage.steps)[stage.steps - 1]
         module.log = module.log_dict = lambda *_, **__: None
         batch = module.step.share[0].batch

@@ -1,0 +1,157 @@
+"""What a checkpoint holds. No other module looks inside a checkpoint's dictionary.
+
+A checkpoint is an ordinary Lightning checkpoint with a `RunState` under the key "koja". To store something new, add a
+field to `RunState`, with a default for the checkpoints that lack it, and fill it in `training/callbacks/checkpoint.py`.
+"""
+
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypedDict
+
+import torch
+
+from koja.errors import InputError
+from koja.runs.folder import FORMAT, check_format, check_resolved
+from koja.runs.model import Blueprint
+from koja.system.files import atomic_file, writing
+
+Content = dict[str, Any]
+"""The dictionary that Lightning saves and loads."""
+
+
+class Best(TypedDict):
+    """The validation at which the main metric was best."""
+
+    tick: int
+    value: float
+    checkpoint: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Identity:
+    """What a resumed run must match, apart from its config. The run's summary holds these fields too."""
+
+    max_ticks: int
+    """The tick at which the whole run is to end."""
+    fingerprint: str
+    """A digest of the data of all stages. `fingerprints` has each stage's own."""
+    fingerprints: dict[str, str]
+    pins: dict[str, dict[str, Any]]
+    """What each stage's data module returned from `pins()`."""
+    versions: dict[str, str]
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any], source: Path) -> Self:
+        try:
+            return cls(**{entry.name: stored[entry.name] for entry in fields(cls) if entry.name in stored})
+        except TypeError as error:
+            raise InputError(f"{source} lacks some of what koja stores: {error}.") from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunState(Identity):
+    """Where a run stood when a checkpoint was saved. Every field is plain data, so that it loads weights-only."""
+
+    config: dict[str, Any]
+    segments: list[dict[str, Any]] = field(default_factory=list)
+    blueprint: Blueprint
+    stage: str
+    step: int
+    """The number of finished steps in this stage, which is all that is needed to find the place in the data."""
+    tick: int
+    stopped_early: bool = False
+    """Whether a callback, such as early stopping, ended the stage here."""
+    best: Best | None
+    metrics: dict[str, float | None]
+    """The latest value of each metric."""
+    pretrained: str | None = None
+    """A digest of the frozen pretrained weights, which the checkpoint leaves out."""
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    state: RunState
+
+
+class DamagedCheckpointError(InputError):
+    pass
+
+
+def add_state(content: Content, state: RunState) -> None:
+    """Add koja's state, and make Lightning's counters say that `state.step` batches are done and an epoch is next.
+
+    Lightning guesses from these counters whether to repeat a validation, and whether to call on_train_epoch_start,
+    where modules freeze their layers. They must therefore not depend on the hook from which the save was made.
+    """
+    content["koja"] = {"format": FORMAT, **asdict(state)}
+    content["epoch"] = 0
+    loop, phases = content["loops"]["fit_loop"], ("ready", "started", "processed", "completed")
+    for span in ("total", "current"):
+        loop["epoch_loop.batch_progress"][span] = dict.fromkeys(phases, state.step)
+        loop["epoch_progress"][span] = dict.fromkeys(phases, 0) | {"ready": 1}
+
+
+def weights(content: Content) -> dict[str, Any]:
+    return content["state_dict"]
+
+
+def leave_out_weights(content: Content, names: Iterable[str]) -> None:
+    for name in names:
+        del content["state_dict"][name]
+
+
+def optimizer_states(content: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return content["optimizer_states"]
+
+
+def write(content: Content, path: Path) -> None:
+    """Write a checkpoint whole or not at all, and refuse one that could not be loaded weights-only."""
+    # `save_hyperparameters` keeps whatever a module was built with. The run's config has all of it anyway.
+    for prefix in ("", "datamodule_"):
+        if (key := f"{prefix}hyper_parameters") in content:
+            content[key] = {name: value for name, value in content[key].items() if _is_plain(value)}
+            content.pop(f"{prefix}hparams_type", None)
+    with writing(path.parent):
+        path.parent.mkdir(exist_ok=True)
+    with atomic_file(path) as file:
+        torch.save(content, file)
+        file.flush()
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file.name):
+            raise InputError(
+                f"The checkpoint holds {', '.join(sorted(unsafe))}, so it could not be loaded with weights_only=True. "
+                "Keep only tensors and plain containers in state dicts and in on_save_checkpoint."
+            )
+
+
+def read(path: Path, *, mmap: bool = False) -> Content:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+
+
+def examine(path: Path) -> Checkpoint:
+    """Check that a checkpoint file is whole, and read koja's state from it."""
+    try:
+        # torch.load does not verify checksums, so a flipped bit would load as a wrong weight.
+        with zipfile.ZipFile(path) as archive:
+            if (entry := archive.testzip()) is not None:
+                raise ValueError(f"{entry} fails its checksum")
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+            raise ValueError(f"it names {', '.join(sorted(unsafe))}, which weights-only loading refuses")
+        stored: Any = read(path, mmap=True).get("koja")
+    except PermissionError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        raise DamagedCheckpointError(f"The checkpoint {path} is damaged: {first_line}.") from error
+    check_format(stored, path)
+    check_resolved(stored.get("config"), path)
+    return Checkpoint(path, RunState.read(stored, path))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return all(map(_is_plain, [*value, *value.values()]))
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str)

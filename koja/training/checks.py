@@ -1,0 +1,58 @@
+"""Refuses the mistakes in a config that show once its classes are imported, before any data is read."""
+
+from typing import Any
+
+from pytorch_lightning import LightningModule
+
+from koja.config.compose import Request
+from koja.config.overrides import Override
+from koja.config.stages import Config, stages_to_train
+from koja.contract import ModuleOffer
+from koja.data.module import ScheduledDataModule
+from koja.errors import InputError
+from koja.runs.importing import locate
+from koja.runs.targets import check_arguments
+
+_ADVICE_BY_BASE = {
+    "lightning.LightningModule": " Import LightningModule from pytorch_lightning, not from lightning.",
+    "lightning.LightningDataModule": " Wrap it in koja.FromDataModule.",
+    "pytorch_lightning.LightningDataModule": " Wrap it in koja.FromDataModule.",
+    "torch.Dataset": " Wrap it in koja.FromDatasets.",
+}
+
+
+def check_stages(config: Config) -> None:
+    # The main stage is checked first, because an earlier one inherits its data keys and their mistakes.
+    for stage in reversed(stages_to_train(config)):
+        data = _locate_class(stage.values["data"], stage.key("data"), ScheduledDataModule)
+        module = _locate_class(stage.values["model"], stage.key("model"), LightningModule)
+        if (expects := ModuleOffer.of(module).expects) not in (None, data.provides):
+            raise InputError(_describe_mismatch(config["choices"], data.provides, expects))
+        if module.on_before_batch_transfer is not LightningModule.on_before_batch_transfer or (
+            data.on_before_batch_transfer is not ScheduledDataModule.on_before_batch_transfer
+        ):
+            raise InputError("on_before_batch_transfer would see whole steps. Do its work in the data module's load.")
+        check_arguments(stage.values["data"], stage.key("data"))
+        check_arguments(stage.values["model"], stage.key("model"))
+    check_arguments(config["callbacks"], "callbacks")
+
+
+def _locate_class(node: Config, key: str, base: type) -> Any:
+    target = locate(node["_target_"], key)
+    if not (isinstance(target, type) and issubclass(target, base)):
+        bases = {f"{kind.__module__.split('.')[0]}.{kind.__name__}" for kind in getattr(target, "__mro__", ())}
+        advice = "".join(words for name, words in _ADVICE_BY_BASE.items() if name in bases)
+        raise InputError(
+            f"{key}._target_ must be a subclass of {base.__name__}, and {node['_target_']} is not.{advice}"
+        )
+    return target
+
+
+def _describe_mismatch(choices: Config, provides: str | None, expects: str | None) -> str:
+    message = (
+        f"data={choices.get('data')} gives {provides or 'batches of its own kind'}, "
+        f"but model={choices.get('model')} trains on {expects}."
+    )
+    if choices.get("data") not in Request().options("data"):
+        return f"{message} Choose your own model with model=."
+    return f"{message} Did you mean model={Request([Override('data', choices['data'])]).compose()['choices']['model']}?"

@@ -1,0 +1,107 @@
+"""Fits one segment of a run with Lightning's Trainer. Nothing here knows what comes before or after the segment."""
+
+import logging
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from statistics import median_high
+
+from lightning_fabric.utilities.exceptions import MisconfigurationException
+from pytorch_lightning import Callback
+
+from koja.config.segments import Segment
+from koja.config.stages import Config
+from koja.contract import ModuleOffer
+from koja.distributed.ranks import Ranks
+from koja.errors import InputError
+from koja.runs.checkpoint_format import Checkpoint, Identity, RunState
+from koja.system.signals import StopSignals
+from koja.training.callbacks.checkpoint import CheckpointCallback
+from koja.training.callbacks.export_check import ExportCheck
+from koja.training.callbacks.intervals import IntervalCallback, SegmentEnded, Stops
+from koja.training.callbacks.lr_schedulers import SchedulerCallback
+from koja.training.callbacks.metrics_writer import MetricsWriter
+from koja.training.callbacks.pretrained import LeaveOutPretrained
+from koja.training.callbacks.report import ReportCallback
+from koja.training.stage import Model, Stage
+from koja.training.step.micro_batches import MicroBatchRunner
+from koja.training.trainer import make_trainer
+
+log = logging.getLogger(__name__)
+_PROBED_STEPS = 15
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What all segments share, from one start of a run's command until its process ends."""
+
+    config: Config
+    identity: Identity
+    segments: list[Segment]
+    ranks: Ranks
+    signals: StopSignals
+    deadline: float | None
+    metrics: MetricsWriter
+    report: ReportCallback
+
+
+def fit(
+    attempt: Attempt,
+    segment: Segment,
+    stage: Stage,
+    model: Model,
+    checkpoint: Checkpoint | None,
+    until_tick: int | None,
+) -> None:
+    """Train from `checkpoint` until the stage's budget is spent, or until the next segment begins at `until_tick`."""
+    resumed = None if checkpoint is None else checkpoint.state
+    # An early stop is final, unless this segment begins there in order to train on.
+    has_stopped = resumed is not None and resumed.stopped_early and resumed.tick != segment.from_tick
+    stops = Stops(stage.step if has_stopped else stage.steps, until_tick, attempt.signals, attempt.deadline)
+    _warn_of_idle_ranks(stage, attempt.ranks.size)
+
+    runner = MicroBatchRunner(attempt.config, stage, attempt.ranks)
+    runner.metrics.attach(model.module)
+    pretrained = LeaveOutPretrained(model.module, None if resumed is None else resumed.pretrained)
+    state = RunState(
+        **asdict(attempt.identity),
+        config=attempt.config,
+        segments=[asdict(entry) for entry in attempt.segments],
+        blueprint=model.blueprint,
+        pretrained=pretrained.digest,
+        stage=stage.name,
+        step=stage.step,
+        tick=stage.tick,
+        best=None if resumed is None else resumed.best,
+        metrics=attempt.metrics.latest,
+    )
+    saver = CheckpointCallback(stage, state, attempt.metrics, ModuleOffer.of(model.module))
+    callbacks: list[Callback] = [
+        ExportCheck(model.network),
+        SchedulerCallback(stage),
+        attempt.report,
+        IntervalCallback(stage, attempt.config, stops, runner, attempt.metrics, saver),
+        saver,
+        pretrained,
+    ]
+    trainer = make_trainer(attempt.config, stage, runner, callbacks)
+    try:
+        with suppress(SegmentEnded):
+            trainer.fit(
+                model.module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True
+            )
+    except MisconfigurationException as error:
+        raise InputError(f"Lightning refuses this set-up: {error}") from error
+    finally:
+        attempt.metrics.end_stage()
+
+
+def _warn_of_idle_ranks(stage: Stage, ranks: int) -> None:
+    if ranks > 1 and (idle := ranks - _usual_micro_batches(stage)) > 0:
+        advice = f"Lower {stage.config.key('data.micro_batch_size')}, or enlarge the batch"
+        log.warning("%d of %d ranks are idle: steps have too few micro-batches. %s.", idle, ranks, advice)
+
+
+def _usual_micro_batches(stage: Stage) -> int:
+    """Return the typical number of micro-batches in a step, at the stage's start or its end, whichever has fewer."""
+    ends = range(stage.steps)[:_PROBED_STEPS], range(stage.steps)[-_PROBED_STEPS:]
+    return min(median_high(len(stage.data.micro_batches(stage.schedule[step], step)) for step in end) for end in ends)

@@ -1,0 +1,168 @@
+"""Takes one rank through a run: checks the set-up, opens the folder, fits each segment in turn, and exports."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from koja.config.plan import Plan
+from koja.config.segments import Segment
+from koja.config.stages import base_run, has_base
+from koja.contract import ModuleOffer
+from koja.distributed.ranks import Ranks
+from koja.reports.pages import refresh_run_report
+from koja.runs import checkpoints
+from koja.runs.checkpoint_format import Checkpoint
+from koja.runs.folder import Run
+from koja.runs.model import BaseNetwork, base_of, export, load_with_blueprint
+from koja.runs.trust import foreign_packages
+from koja.system.display import short
+from koja.system.processes import keep_freed_memory
+from koja.system.signals import StopSignals
+from koja.trackers import Trackers, check_installed
+from koja.training.callbacks.metrics_writer import MetricsWriter
+from koja.training.callbacks.report import ReportCallback
+from koja.training.checks import check_stages
+from koja.training.claim import Claim
+from koja.training.fit import Attempt, fit
+from koja.training.identity import identify
+from koja.training.outcome import Outcome
+from koja.training.stage import Model, Stage, open_stage, open_stages
+from koja.training.step.micro_batches import MicroBatchRunner, is_sharded
+from koja.training.trainer import make_trainer, quieten_lightning
+
+log = logging.getLogger(__name__)
+
+
+def train_segments(
+    plan: Plan, ranks: Ranks, signals: StopSignals, deadline: float | None, on_open: Callable[[Run], None]
+) -> str:
+    """Train a run to its end, and return the text to print. `on_open` is called once the folder may be written to."""
+    config, claim = plan.config, Claim(plan)
+    quieten_lightning()
+    torch.set_num_threads(config["threads"])
+    plan.check_trust()
+    check_stages(config)
+    check_installed(config["logger"])
+
+    checkpoint = ranks.from_leader(claim.choose_checkpoint)
+    resumed = None if checkpoint is None else checkpoint.state
+    # Any rank may be the one that fills a cache, and libraries that see the other ranks save only on rank 0.
+    with ranks.hide_process_group():
+        stages = open_stages(config, resumed, is_sharded=is_sharded(config, ranks))
+    identity = identify(stages, ranks)
+    if not ranks.from_leader(lambda: claim.has_work(identity)):
+        return ""
+    segments = ranks.from_leader(lambda: claim.lay_out_segments(stages))
+    sequencer = _Sequencer(plan, ranks, stages, segments, checkpoint)
+
+    offer = sequencer.dry_build()
+    run = Run(ranks.from_leader(lambda: claim.open_folder(identity, segments, stages[-1].data, offer, ranks.size)))
+    config["run_dir"] = str(run.path)
+    on_open(run)
+    keep_freed_memory()
+    trackers = Trackers(run, config if ranks.is_leader else {"logger": {}})
+    try:
+        metrics = MetricsWriter(run, config, resumed, trackers.log, is_leader=ranks.is_leader)
+        report = ReportCallback(metrics, ranks, has_whole_model=not is_sharded(config, ranks))
+        attempt = Attempt(config, identity, segments, ranks, signals, deadline, metrics, report)
+        stage, model = sequencer.fit_all(attempt)
+        closing_words = ranks.from_leader(lambda: _finish(attempt, stage, model))
+    except BaseException as error:
+        trackers.close(Outcome.of(error).status)
+        raise
+    trackers.close("finished")
+    return closing_words
+
+
+class _Sequencer:
+    """Goes through the segments that are left, and hands each the checkpoint or the network that it starts from."""
+
+    def __init__(
+        self, plan: Plan, ranks: Ranks, stages: list[Stage], segments: list[Segment], checkpoint: Checkpoint | None
+    ) -> None:
+        self.plan, self.ranks, self.checkpoint = plan, ranks, checkpoint
+        self.stages = {stage.name: stage for stage in stages}
+        self.remaining = segments[0 if checkpoint is None else _place_of(checkpoint, segments) :]
+        self.base = self._existing_base()
+        self._built: Model | None = None
+
+    def dry_build(self) -> ModuleOffer:
+        """Build each stage once, so that a bad value in the last one is refused before the first has trained."""
+        config, base = self.plan.config, self.base
+        with self.ranks.hide_process_group():
+            for name in dict.fromkeys(segment.stage for segment in self.remaining):
+                model = (stage := self.stages[name]).build(base)
+                make_trainer(config, stage, MicroBatchRunner(config, stage, self.ranks), [])
+                base = model.as_base()
+        if len(self.remaining) == 1:  # The usual run need not build its model twice.
+            self._built = model
+        return ModuleOffer.of(model.module)
+
+    def fit_all(self, attempt: Attempt) -> tuple[Stage, Model]:
+        base, checkpoint = self.base, self.checkpoint
+        for segment, following in zip(self.remaining, [*self.remaining[1:], None], strict=True):
+            with self.ranks.hide_process_group():
+                stage = self._stage_for(segment, checkpoint)
+                model = self._built or stage.build(base)
+            fit(
+                attempt,
+                segment,
+                stage,
+                model,
+                checkpoint,
+                until_tick=None if following is None else following.from_tick,
+            )
+            if following is not None and following.stage == segment.stage:
+                checkpoint = self.ranks.from_leader(lambda: checkpoints.newest_whole(attempt.metrics.run))
+            else:
+                base, checkpoint = model.as_base(), None
+        return stage, model
+
+    def _existing_base(self) -> BaseNetwork | None:
+        """Return the network that the main stage builds on, unless there is none or it has yet to be trained."""
+        config, checkpoint = self.plan.config, self.checkpoint
+        trusted = () if self.plan.config_is_stored else foreign_packages(config)
+        if not has_base(config) or self.remaining[0].stage != self.remaining[-1].stage:
+            return None
+        if checkpoint is not None:
+            return base_of(checkpoint.state.blueprint, checkpoint.path, trusted)
+        return BaseNetwork(*load_with_blueprint(str(base_run(config)), trusted))
+
+    def _stage_for(self, segment: Segment, checkpoint: Checkpoint | None) -> Stage:
+        """Return the segment's stage. Its data is opened anew only if it needs another budget or first step."""
+        stage, first_step = self.stages[segment.stage], 0 if checkpoint is None else checkpoint.state.step
+        if (stage.last_tick - stage.first_tick, stage.step) == (segment.max_ticks, first_step):
+            return stage
+        context = replace(
+            stage.data.run_context,
+            pins=stage.data.pins(),
+            max_ticks=segment.max_ticks,
+            max_epochs=None,
+            first_step=first_step,
+        )
+        return open_stage(stage.config, context, stage.first_tick)
+
+
+def _place_of(checkpoint: Checkpoint, segments: list[Segment]) -> int:
+    """Find the segment that goes on from a checkpoint. A stage's last checkpoint still belongs to that stage."""
+    state = checkpoint.state
+    return max(
+        place
+        for place, segment in enumerate(segments)
+        if segment.stage == state.stage and segment.from_tick <= state.tick
+    )
+
+
+def _finish(attempt: Attempt, stage: Stage, model: Model) -> str:
+    run = attempt.metrics.run
+    export(model.network, model.blueprint, run.model)
+    attempt.report.store_view(model.module, stage.data)
+    attempt.metrics.summarise(status="finished", reason=None, ticks=stage.tick)
+    refresh_run_report(run)
+    log.info("%s", attempt.metrics.describe_waiting())
+    log.info("Finished. The model is in %s, and report.html beside it.", short(run.model))
+    showcase = ModuleOffer.of(model.module.eval()).showcase
+    with torch.no_grad():
+        return "" if showcase is None else showcase(stage.data, str(short(run.path)))

@@ -1,0 +1,143 @@
+"""A stage of a run with its data opened. It knows its budget and its ticks, and builds its model."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+from pytorch_lightning import LightningModule
+from torch import nn
+
+from koja.config.stages import Config, StageConfig, stages_to_train
+from koja.contract import RunContext
+from koja.data.cache import cache_root
+from koja.data.module import ScheduledDataModule
+from koja.data.schedule import Schedule
+from koja.errors import InputError
+from koja.runs.checkpoint_format import RunState
+from koja.runs.model import BaseNetwork, Blueprint, build_network, make_blueprint
+from koja.runs.targets import build
+from koja.seeding import reseed
+from koja.system.files import writing
+
+
+class Model(NamedTuple):
+    module: LightningModule
+    network: nn.Module
+    """The part of the module that is exported, which may be all of it."""
+    blueprint: Blueprint
+
+    def as_base(self) -> BaseNetwork:
+        return BaseNetwork(self.network, self.blueprint)
+
+
+@dataclass
+class Stage:
+    config: StageConfig
+    data: ScheduledDataModule
+    first_tick: int
+    step: int
+    """The number of steps that are finished. This is the only field that changes during training."""
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def seed(self) -> int:
+        return self.config.values["seed"]
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.data.run_schedule
+
+    @property
+    def steps(self) -> int:
+        """The budget in steps."""
+        return self.data.budget_steps
+
+    @property
+    def tick(self) -> int:
+        return self.tick_before(self.step)
+
+    @property
+    def last_tick(self) -> int:
+        return self.tick_before(self.steps)
+
+    def tick_before(self, step: int) -> int:
+        """Return the tick of the whole run at which this stage's `step` begins."""
+        return self.first_tick + self.schedule.ticks_before(step)
+
+    def describe_micro_batch(self, step: int, slot: int) -> str:
+        """Name a micro-batch's ticks and records, for an error message."""
+        names = ", ".join(self.data.name_records(self.data.micro_batches(self.schedule[step], step)[slot]))
+        return f"in the step from tick {self.tick_before(step)} to {self.tick_before(step + 1)}, on the records {names}"
+
+    def build(self, base: BaseNetwork | None) -> Model:
+        try:  # The spec goes through JSON now, so that training sees the same one as loading will.
+            spec = json.loads(json.dumps(self.data.spec()))
+        except TypeError as error:
+            raise InputError(f"{type(self.data).__name__}.spec() must hold only plain JSON values: {error}.") from error
+        node = self.config.values["model"]
+        node, key = (node["network"], "model.network") if _has_network(node) else (node, "model")
+        blueprint = make_blueprint(node, spec, base)
+        reseed(self.seed, "weights")
+        network = build_network(blueprint, None if base is None else base.network, self.config.key(key))
+        return Model(self.build_module(network, blueprint), network, blueprint)
+
+    def build_module(self, network: Any, blueprint: Blueprint) -> LightningModule:
+        """Build the module that trains `network`. Without a `model.network` in the config, the two are one."""
+        if not _has_network(node := self.config.values["model"]):
+            return network
+        return build(node, self.config.key("model"), spec=blueprint["spec"], network=network)
+
+
+def open_stages(config: Config, resumed: RunState | None = None, *, is_sharded: bool = False) -> list[Stage]:
+    """Open every stage that a run trains, and lay them end to end on the run's clock."""
+    stages: list[Stage] = []
+    for stage in stages_to_train(config):
+        context = RunContext(
+            seed=stage.values["seed"],
+            pins={} if resumed is None else resumed.pins.get(stage.name, {}),
+            max_ticks=stage.values.get("max_ticks"),
+            max_epochs=stage.values.get("max_epochs"),
+            first_step=resumed.step if resumed is not None and resumed.stage == stage.name else 0,
+            limit_val_batches=config["trainer"].get("limit_val_batches"),
+            evens_out_ranks=is_sharded,
+        )
+        stages.append(open_stage(stage, context, first_tick=stages[-1].last_tick if stages else 0))
+        _check_budget(stage, context, stages[-1].schedule)
+    return stages
+
+
+def open_stage(config: StageConfig, context: RunContext, first_tick: int = 0) -> Stage:
+    """Build a stage's data module, and have it read its data or find that in the cache."""
+    reseed(context.seed, "data")
+    data: ScheduledDataModule = build(config.values["data"], config.key("data"))
+    data.join_run(context)
+    if type(data).prepare_data is not ScheduledDataModule.prepare_data:
+        with writing(cache_root()):
+            cache_root().mkdir(parents=True, exist_ok=True)
+        with FileLock(cache_root() / f".{type(data).__name__}.lock"):  # The ranks of a node take turns.
+            data.prepare_data()
+    reseed(context.seed, "setup")
+    data.setup("fit")
+    # Lightning would call both again, and a second call could split the data another way.
+    data.prepare_data = data.setup = _done_already  # type: ignore[method-assign]
+    return Stage(config, data, first_tick, context.first_step)
+
+
+def _check_budget(config: StageConfig, context: RunContext, schedule: Schedule) -> None:
+    if context.max_epochs is not None and schedule.steps_per_epoch is None:
+        raise InputError(f"This data has no epochs. Give the budget as {config.key('max_ticks')}.")
+    if context.max_ticks is None and context.max_epochs is None and schedule.steps_in_all is None:
+        raise InputError(f"The run has no budget. Set {config.key('max_ticks')} or {config.key('max_epochs')}.")
+
+
+def _done_already(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _has_network(model: Config) -> bool:
+    network = model.get("network")
+    return isinstance(network, dict) and "_target_" in network and not network.get("_partial_")
