@@ -1,12 +1,10 @@
-import os
-import pty
 import re
 import subprocess
 import sys
 
 import pytest
 import yaml
-from support import ROOT, TOY, koja, summary, toy
+from support import ROOT, koja
 
 from koja.config.compose import Request
 from koja.config.overrides import parse
@@ -126,53 +124,6 @@ def test_train_py_prints_the_config():
         [sys.executable, ROOT / "train.py", "seed=3", "--cfg", "job"], capture_output=True, check=True
     )
     assert yaml.safe_load(result.stdout) == compose("seed=3")
-
-
-def test_progress_is_plain_lines_off_a_terminal(run):
-    result = toy(run)
-    assert re.search(r"training: tick 300/300  [\d,]+/s  data wait \d+\.\d%  0:00:00 left  loss \d", result.stderr)
-    assert "\x1b" not in result.stderr
-    assert "tick 300/300" in (run / "train.log").read_text()
-    assert result.stdout == ""
-
-
-def test_progress_is_a_bar_on_a_terminal(run):
-    reader, terminal = pty.openpty()
-    command = [sys.executable, "-m", "koja", "train", *TOY, f"run_dir={run}"]
-    with subprocess.Popen(command, stderr=terminal, env={**os.environ, "TERM": "xterm", "COLUMNS": "120"}):
-        os.close(terminal)
-        shown = b""
-        with pytest.raises(OSError):  # how a terminal says that the other side has gone
-            while chunk := os.read(reader, 4096):
-                shown += chunk
-    assert re.search(r"━.*tick 300/300 .*/s .* left", shown.decode())
-    assert summary(run)["status"] == "finished"
-
-
-def test_every_run_says_how_long_it_waited_for_data(run):
-    slow = toy(run, "max_ticks=100", fault="sleep0.02:load:*").stderr
-    assert summary(run)["data_wait_share"] > 0.5
-    assert summary(run)["data_wait_seconds"] >= 9 * 5 * 0.02  # of ten steps, the first is not counted
-    assert "More data.num_workers" in slow
-    toy(other := run.with_name("other"), "max_ticks=100", fault="sleep0.02:step:*")
-    assert summary(other)["data_wait_share"] < 0.5
-    assert "waiting for data." in (other / "train.log").read_text()
-
-
-FREES_100_MB = """
-import psutil, koja.system.processes
-koja.system.processes.keep_freed_memory()
-process = psutil.Process()
-before = process.memory_info().rss
-blocks = [b"1" * 10**7 for _ in range(10)]
-del blocks
-print(round((process.memory_info().rss - before) / 10**8))
-"""
-
-
-@pytest.mark.parametrize(("chosen", "kept"), [({}, 1), ({"MALLOC_ARENA_MAX": "2"}, 0)])
-def test_freed_memory_is_kept_unless_the_user_has_tuned_malloc(chosen, kept):
-    assert int(subprocess.check_output([sys.executable, "-c", FREES_100_MB], env=chosen)) == kept
 
 
 def compose_experiment(folder, text):

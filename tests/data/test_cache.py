@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from builders import build_slowly
+from support.cache_builder import build_slowly
 
 from koja.data.cache import Arrays, cached_arrays
 from koja.errors import WriteError

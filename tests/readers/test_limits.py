@@ -9,12 +9,11 @@ import tarfile
 import zipfile
 import zlib
 
-import limits
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from folders import encoded, noise
-from support import ROOT
+from support import ROOT, limits
+from support.pictures import encoded, noise
 
 from koja.config import overrides
 from koja.readers import delimited, folders, json_text, line_stream, parquet, text_files, unpacking

@@ -8,16 +8,15 @@ import lzma
 import os
 import zipfile
 
-import limits
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from folders import encoded, write
 from PIL import Image
-from recordings import noise, speech, write_audio, write_lines
-from support import koja
-from treebanks import CAT
+from support import koja, limits
+from support.pictures import encoded, write
+from support.recordings import noise, speech, write_audio, write_lines
+from support.treebanks import CAT
 
 from koja import TextDataset
 from koja.config.overrides import parse_sweep

@@ -3,13 +3,10 @@ import shutil
 
 import pytest
 import torch
-from support import koja as command
-from support import summary
 
 import koja
 from koja.errors import InputError
 from koja.runs.targets import check_trust
-from koja.system import files
 
 
 @pytest.fixture
@@ -99,36 +96,3 @@ def test_a_wrong_blueprint_is_refused(model, change, message):
     edit(model, change)
     with pytest.raises(InputError, match=message):
         koja.load(model)
-
-
-@pytest.mark.parametrize("can_swap", [True, False])
-def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch, can_swap):
-    if not can_swap:
-        monkeypatch.setattr(files, "_exchange", lambda *_: False)
-    with files.atomic_folder(tmp_path / "model") as partial:
-        (partial / "old").touch()
-    with pytest.raises(KeyboardInterrupt), files.atomic_folder(tmp_path / "model") as partial:
-        (partial / "half").touch()
-        raise KeyboardInterrupt
-    assert [path.name for path in tmp_path.rglob("*")] == ["model", "old"]
-    with files.atomic_folder(tmp_path / "model") as partial:
-        (partial / "new").touch()
-    assert [path.name for path in tmp_path.rglob("*")] == ["model", "new"]
-
-
-def test_runs_are_listed_with_the_keys_that_differ(unbroken, tmp_path):
-    for seed in (0, 1):
-        shutil.copytree(unbroken(*["seed=1"] * seed), tmp_path / "deep" / str(seed))
-    shutil.copytree(unbroken(), tmp_path / "broken")
-    (tmp_path / "broken" / "summary.json").write_text("{")
-    result = command("runs", tmp_path, "--json")
-    runs = json.loads(result.stdout)
-    seeds = sorted((0, 1), key=lambda seed: summary(tmp_path / "deep" / str(seed))["metrics"]["val/loss"])
-    assert [(run["status"], run["ticks"], run["differs"]) for run in runs] == [
-        ("finished", 300, {"seed": seed}) for seed in seeds
-    ]
-    assert "broken/summary.json" in result.stderr
-    header, first, *_ = command("runs", "deep", cwd=tmp_path).stdout.splitlines()
-    assert header.split() == ["run", "status", "ticks", "time", "seed", "main", "metric"]
-    assert first.split()[:3] == [f"deep/{seeds[0]}", "finished", "300"]
-    assert first.split()[4:] == [str(seeds[0]), "val/loss", f"{runs[0]['metrics']['val/loss']:.4g}"]

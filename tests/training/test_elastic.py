@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
-from limits import as_on_separate_machines
 from safetensors.torch import load, load_file
 from support import TOY_CONF, assert_same_run, metrics, summary, toy, weights
+from support.limits import as_on_separate_machines
 
 from koja.seeding import reseed
 

@@ -7,10 +7,21 @@ import subprocess
 import sys
 import time
 
-import limits
 import pytest
 import torch
-from support import TOY, assert_same_run, koja, resume_toy, saved_ticks, snapshot, summary, survivors, toy, weights
+from support import (
+    TOY,
+    assert_same_run,
+    koja,
+    limits,
+    resume_toy,
+    saved_ticks,
+    snapshot,
+    summary,
+    survivors,
+    toy,
+    weights,
+)
 
 from koja.data.schedule import ShuffledSchedule
 from koja.testing import Process

@@ -12,8 +12,8 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from folders import encoded, images, noise, write
 from PIL import Image, ImageFile, ImageOps
+from support.pictures import encoded, images, noise, write
 from torchvision import transforms
 
 from koja.errors import InputError

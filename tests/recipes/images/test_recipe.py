@@ -7,9 +7,9 @@ import signal
 import numpy as np
 import pytest
 import torch
-from folders import images, noise, write
 from PIL import Image
 from support import assert_same_run, koja, metrics, saved_ticks, summary
+from support.pictures import images, noise, write
 
 import koja as library
 from koja.recipes.images import album, evaluation

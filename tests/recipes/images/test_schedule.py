@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from folders import images, noise, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.pictures import images, noise, write
 
 from koja.data.loader import TrainingLoader, TrainingSteps
 from koja.errors import InputError

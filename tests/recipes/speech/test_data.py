@@ -8,8 +8,8 @@ import pytest
 import soundfile
 import soxr
 import torch
-from recordings import noise, sample_clips, speech, texts, write_audio, write_lines
 from support import koja
+from support.recordings import noise, sample_clips, speech, texts, write_audio, write_lines
 from transformers.audio_utils import mel_filter_bank
 
 from koja.errors import InputError

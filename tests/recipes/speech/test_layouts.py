@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import soundfile
-from recordings import noise, speech, texts, write_audio, write_lines
+from support.recordings import noise, speech, texts, write_audio, write_lines
 
 from koja.errors import InputError
 from koja.recipes.speech.audio import CUT, UNDERSTATED, AudioError, open_audio, read_blocks

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from recordings import speech
+from support.recordings import speech
 from torchmetrics.functional.text import char_error_rate, word_error_rate
 from transformers import AutoConfig, AutoModelForCTC, Wav2Vec2CTCTokenizer
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import soundfile
 import soxr
-from recordings import sample_clips, write_audio, write_lines
 from support import koja, metrics
+from support.recordings import sample_clips, write_audio, write_lines
 
 import koja as library
 from koja.errors import InputError

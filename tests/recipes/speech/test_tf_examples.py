@@ -6,8 +6,8 @@ import struct
 import numpy as np
 import pytest
 import torch
-from recordings import speech, texts
 from support import koja
+from support.recordings import speech, texts
 from tfrecord import TFRecordWriter
 
 from koja.data.loader import TrainingLoader, TrainingSteps

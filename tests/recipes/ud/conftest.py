@@ -1,6 +1,6 @@
 import pytest
 from support import koja
-from treebanks import AWKWARD
+from support.treebanks import AWKWARD
 
 from koja.recipes.ud.sources import SAMPLE
 

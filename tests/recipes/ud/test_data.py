@@ -4,7 +4,7 @@ import unicodedata
 
 import pytest
 from support import koja
-from treebanks import AWKWARD, CAT, chain, conllu, format_and_tree_errors, read, sample
+from support.treebanks import AWKWARD, CAT, chain, conllu, format_and_tree_errors, read, sample
 
 from koja.errors import InputError
 from koja.recipes.ud.conllu import write_sentence

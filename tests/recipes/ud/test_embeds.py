@@ -5,9 +5,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 import pytest
 import torch
+from support.treebanks import AWKWARD, CAT, chain, conllu, read, sample
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoConfig
-from treebanks import AWKWARD, CAT, chain, conllu, read, sample
 
 from koja.config.compose import Request
 from koja.config.overrides import parse

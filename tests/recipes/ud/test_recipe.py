@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from support import koja, metrics, summary
-from treebanks import AWKWARD, chain, conllu, format_and_tree_errors, official_scores, read
+from support.treebanks import AWKWARD, chain, conllu, format_and_tree_errors, official_scores, read
 
 import koja as library
 from koja.errors import InputError

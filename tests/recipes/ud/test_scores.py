@@ -3,7 +3,7 @@ import random
 
 import numpy as np
 import pytest
-from treebanks import official_scores
+from support.treebanks import official_scores
 
 from koja.recipes.ud.parser import Document
 from koja.recipes.ud.scores import MEASURES, f1_scores

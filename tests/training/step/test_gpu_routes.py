@@ -6,9 +6,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from gpu_routes import FORBID_WAITING, as_on_a_gpu, no_waiting
 from safetensors.torch import load
 from support import koja, metrics, resume_toy, saved_ticks, summary, toy, weights
+from support.gpu_routes import FORBID_WAITING, as_on_a_gpu, no_waiting
 
 from koja.config.compose import Request
 from koja.config.overrides import parse

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 import torch
-from gpu_routes import FORBID_WAITING
 from safetensors.torch import load
 from support import assert_same_run, koja, metrics, resume_toy, toy, weights
+from support.gpu_routes import FORBID_WAITING
 
 from koja.testing import Contract, tiny_presets
 

@@ -9,7 +9,7 @@ import psutil
 
 from koja.testing import Process
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 TOY_CONF = ROOT / "tests" / "toy" / "conf"
 TOY = ["--config-dir", TOY_CONF, "data=toy", "model=toy"]
 

@@ -71,4 +71,4 @@ class ForbidWaiting(Callback):
             self.mode.__exit__(None, None, None)
 
 
-FORBID_WAITING = "+callbacks.strict._target_=gpu_routes.ForbidWaiting"
+FORBID_WAITING = "+callbacks.strict._target_=support.gpu_routes.ForbidWaiting"
