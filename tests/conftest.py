@@ -1,39 +1,61 @@
+import hashlib
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
-from support import koja, toy
+from filelock import FileLock
+from support import TOY, koja
+
+from koja.testing import process
 
 torch.set_num_threads(1)
 
+# The fork server is a new interpreter, which finds `support` only through PYTHONPATH.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
+process._PRELOADED.append("support.server")
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """A temporary folder that all of xdist's workers see."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    base = tmp_path_factory.getbasetemp()
-    os.environ["KOJA_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+def private_cache(shared_folder):
+    os.environ["KOJA_CACHE"] = str(shared_folder / "cache")
     os.environ.pop("KOJA_TRUST", None)
 
 
 @pytest.fixture(scope="session")
-def unbroken(tmp_path_factory):
-    """The toy's finished run for some overrides, trained once. Copy it before changing it."""
-    runs = {}
+def finished_run(shared_folder):
+    """The finished run of `koja train ARGUMENTS`, trained once for all workers. Copy it before changing it."""
 
-    def get(*overrides):
-        if overrides not in runs:
-            run = tmp_path_factory.mktemp("unbroken") / "run"
-            toy(run, *overrides)
-            runs[overrides] = run
-        return runs[overrides]
+    def get(*arguments):
+        folder = shared_folder / "runs" / hashlib.sha256(repr(arguments).encode()).hexdigest()[:12]
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / "lock"):
+            if not (folder / "done").exists():
+                shutil.rmtree(folder / "run", ignore_errors=True)
+                koja("train", *arguments, f"run_dir={folder / 'run'}", env={"TOY_FAULT": "", "TOY_SEEN": ""})
+                (folder / "done").touch()
+        return folder / "run"
 
     return get
 
 
 @pytest.fixture(scope="session")
-def names_run(tmp_path_factory):
-    run = tmp_path_factory.mktemp("names") / "run"
-    koja("train", "experiment=names_tiny", f"run_dir={run}")
-    return run
+def unbroken(finished_run):
+    """The toy's finished run for some overrides."""
+    return lambda *overrides: finished_run(*TOY, *overrides)
+
+
+@pytest.fixture(scope="session")
+def names_run(finished_run):
+    return finished_run("experiment=names_tiny")
 
 
 @pytest.fixture

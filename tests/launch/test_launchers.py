@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 from support import ROOT, TOY, assert_same_run, summary, toy
+from support.routes import on_both_routes
 
 from koja.testing import Process
 
@@ -20,10 +21,11 @@ def port():
         return str(probe.getsockname()[1])
 
 
-def run_together(arguments, environments):
+def run_together(arguments, environments, **options):
     with ExitStack() as stack:
         processes = [
-            stack.enter_context(Process(arguments, env={"GLOO_SOCKET_IFNAME": "lo", **env})) for env in environments
+            stack.enter_context(Process(arguments, env={"GLOO_SOCKET_IFNAME": "lo", **env}, **options))
+            for env in environments
         ]
         return [process.wait(120) for process in processes]
 
@@ -67,8 +69,10 @@ def test_launched_ranks_share_one_dated_folder_and_one_refusal(tmp_path, port, m
     assert (first.code, second.code, "Did you mean seed?" in first.stderr, second.stderr) == (2, 2, True, "")
 
 
-def test_a_launched_rank_ends_when_its_neighbour_dies(run, port):
-    first, second = run_together(["train", *TOY, f"run_dir={run}"], slurm_tasks(port, 2, TOY_FAULT="SIGKILL:step:8:1"))
+@on_both_routes
+def test_a_launched_rank_ends_when_its_neighbour_dies(run, port, route):
+    tasks = slurm_tasks(port, 2, TOY_FAULT="SIGKILL:step:8:1")
+    first, second = run_together(["train", *TOY, f"run_dir={run}"], tasks, main=route)
     assert (first.code, second.code) == (1, -signal.SIGKILL)
     assert summary(run)["reason"] == "Lost the connection to another rank."
 

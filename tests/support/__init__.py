@@ -35,14 +35,14 @@ def resume_toy(run, *overrides, **options):
 
 
 def survivors(process, patience=5):
-    def in_group(other):
+    def in_group(pid):
         try:
-            return os.getpgid(other.pid) == process.pid and other.status() != psutil.STATUS_ZOMBIE
+            return os.getpgid(pid) == process.pid and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
         except (ProcessLookupError, psutil.Error):
             return False
 
     deadline = time.monotonic() + patience
-    while (left := [other for other in psutil.process_iter() if in_group(other)]) and time.monotonic() < deadline:
+    while (left := [*filter(in_group, psutil.pids())]) and time.monotonic() < deadline:
         time.sleep(0.05)
     return left
 

@@ -130,10 +130,3 @@ def _config(name):
     from koja.runs.folder import Run
 
     return Run(Path(name).parent).config
-
-
-def as_on_separate_machines(arguments):
-    from koja.distributed.ranks import Ranks
-
-    Ranks.share_a_machine = False
-    return main(arguments)

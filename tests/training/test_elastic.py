@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load, load_file
 from support import TOY_CONF, assert_same_run, metrics, summary, toy, weights
-from support.limits import as_on_separate_machines
+from support.routes import through_shared_memory
 
 from koja.seeding import reseed
 
@@ -54,7 +54,7 @@ def test_bitwise_gives_the_same_bytes_on_any_device_count(run, unbroken, overrid
 
 @pytest.mark.parametrize("overrides", [("trainer.devices=3",), ("trainer.devices=3", "bitwise=true", "model=toy_gan")])
 def test_messages_give_the_same_bytes_as_shared_memory(run, unbroken, overrides):
-    toy(run, *overrides, main=as_on_separate_machines)
+    toy(run, *overrides, main=through_shared_memory)
     assert_same_run(run, unbroken(*overrides))
 
 
