@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import median
 from typing import Any, NamedTuple, Self
 
@@ -76,7 +77,8 @@ class Chart:
         self.y = Axis.over(ys, BOTTOM, TOP)
 
     def placed(self, series: Series) -> list[tuple[float, float]]:
-        points = series.points if self.is_scatter else series.points[:: -1 - len(series.points) // _MAX_POINTS][::-1]
+        """Return the coordinates at which a series is drawn."""
+        points = series.points if self.is_scatter else _thinned(series.points)
         return [(self.x.place(x), self.y.place(y)) for x, y in points]
 
 
@@ -92,6 +94,17 @@ def curves(rows: Sequence[dict[str, Any]]) -> dict[str, list[tuple[int, float]]]
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300
+
+
+def _thinned(points: Sequence[tuple[Any, float]]) -> Sequence[tuple[Any, float]]:
+    """Keep a long curve's two ends, and the lowest and highest point of each stretch, so that no spike vanishes."""
+    if len(points) <= _MAX_POINTS:
+        return points
+    heights, stretches = [y for _, y in points], (_MAX_POINTS - 2) // 2
+    kept = {0, len(points) - 1}
+    for start, end in pairwise(len(points) * edge // stretches for edge in range(stretches + 1)):
+        kept |= {extreme(range(start, end), key=heights.__getitem__) for extreme in (min, max)}
+    return [points[index] for index in sorted(kept)]
 
 
 def _short(value: float) -> str:

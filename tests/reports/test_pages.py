@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,9 @@ from playwright.sync_api import sync_playwright
 from support import TOY, koja, summary, toy
 
 from koja import views
+from koja.reports.charts import BOTTOM, TOP, Chart, Series
+from koja.reports.pages import write_run_report, write_sweep_report
+from koja.runs.folder import Run
 from koja.testing import Process
 
 NASTY = "<script>alert(1)</script>"
@@ -42,7 +46,7 @@ def open_report():
             )
             for event in ("console", "pageerror", "dialog"):
                 page.on(event, faults.append)
-            page.on("request", lambda own: own.url.startswith(("file:", "data:")) or faults.append(own))
+            page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request))
             page.goto(address)
             assert (faults, page.locator("script").count()) == ([], 0)
             assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
@@ -67,7 +71,7 @@ def test_each_recipe_supplies_its_view(open_report, run, preset, selector):
     result = koja("train", f"experiment={preset}_tiny", "max_ticks=48", f"run_dir={run}")
     page = open_report(run)
     assert ("lacks the recipe's view" in result.stderr, page.locator(selector).count() > 0) == (False, True)
-    assert page.evaluate("[...document.images].every(own => own.naturalWidth > 0)")
+    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
 
 
 def test_a_report_is_refreshed_as_a_run_trains_and_marks_its_resumes(open_report, run, unbroken):
@@ -133,3 +137,36 @@ def test_a_damaged_view_is_named(unbroken, run):
         json.dumps({"format": 1, "sections": [{"kind": "trees", "trees": [[["a", "b", 7, "c"]]]}]})
     )
     assert "koja did not write" in koja("report", run, code=2).stderr
+
+
+@pytest.mark.parametrize("rows", [2, 300, 301, 449, 1000])
+@pytest.mark.parametrize("height", [-9.0, 9.0])
+def test_thinning_keeps_a_spike_of_one_row_at_any_position(rows, height):
+    for position in range(rows):
+        series = Series("loss", [(tick, height if tick == position else tick % 3) for tick in range(rows)])
+        chart = Chart("loss", [series])
+        drawn = chart.placed(series)
+        first, spike, last = (
+            (chart.x.place(x), chart.y.place(y)) for x, y in (series.points[row] for row in (0, position, -1))
+        )
+        assert (drawn[0], spike in drawn, drawn[-1]) == (first, True, last), position
+        assert [x for x, _ in drawn] == sorted(x for x, _ in drawn)
+        assert len(drawn) == rows if rows <= 300 else len(drawn) <= 300
+
+
+def test_thinning_keeps_spikes_that_are_not_the_curves_greatest():
+    spikes = {tick: (-1) ** (tick % 2) * tick / 1000 for start in range(50, 9000, 100) for tick in (start, start + 1)}
+    series = Series("loss", [(tick, spikes.get(tick, 0.0)) for tick in range(9000)])
+    chart = Chart("loss", [series])
+    assert {(chart.x.place(x), chart.y.place(y)) for x, y in spikes.items()} <= {*chart.placed(series)}
+
+
+def test_the_reports_of_a_run_and_of_a_sweep_both_draw_spikes(unbroken, tmp_path):
+    run = shutil.copytree(unbroken(), tmp_path / "runs" / "spiky")
+    rows = [{"tick": tick, "val/loss": {1234: 5.0, 3001: -5.0}.get(tick, 0.0)} for tick in range(5000)]
+    (run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for report in (write_run_report(Run(run)), write_sweep_report(run.parent)):
+        (curve,) = re.findall('<polyline points="(.*?)"', report.read_text())
+        heights = [float(point.partition(",")[2]) for point in curve.split()]
+        assert len(heights) <= 300
+        assert (min(heights), max(heights)) == pytest.approx((TOP, BOTTOM), abs=7)  # the axis has a margin of 4%
