@@ -2,9 +2,12 @@
 
 import difflib
 import math
+import operator
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
+
+_COMPARISONS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 
 
 class KojaError(Exception):
@@ -12,13 +15,13 @@ class KojaError(Exception):
 
 
 class InputError(KojaError, ValueError):
-    """A bad config, argument or file."""
+    """The user gave a bad config, argument or file."""
 
     exit_code = 2
 
 
 class WriteError(KojaError):
-    """A full disk or a denied write."""
+    """A file could not be written, because the disk is full or permission was denied."""
 
 
 class NonFiniteError(KojaError):
@@ -30,7 +33,7 @@ class LostRankError(Exception):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence naming the nearest of `known`, or all of them if none is near; it begins with a space."""
+    """Return a space and then a sentence that names the nearest of `known`, or all of them if none is near."""
     known = sorted(known)
     if nearest := difflib.get_close_matches(word, known, n=1, cutoff=0.6):
         return f" Did you mean {nearest[0]}?"
@@ -47,21 +50,14 @@ def check_number(
     at_most: float | None = None,
     below: float | None = None,
 ) -> None:
-    """Refuse `value` unless it is a finite number within the given bounds."""
-    kind: type[Any] = Integral if whole else Real  # NumPy's numbers too
-    if (
-        isinstance(value, kind)
-        and not isinstance(value, bool)
-        and math.isfinite(value)
-        and (at_least is None or value >= at_least)
-        and (above is None or value > above)
-        and (at_most is None or value <= at_most)
-        and (below is None or value < below)
-    ):
-        return
-    bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
-    wanted = " and ".join(f"{words} {bound}" for words, bound in bounds.items() if bound is not None)
-    raise InputError(f"{key} must be a {'whole ' * whole}number{', ' * bool(wanted)}{wanted}; got {value!r}.")
+    """Refuse `value` unless it is a finite number, of Python or NumPy, within the given bounds."""
+    limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    bounds = {words: bound for words, bound in limits.items() if bound is not None}
+    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or not all(_COMPARISONS[words](value, bound) for words, bound in bounds.items()):
+        kind = "a whole number" if whole else "a number"
+        wanted = " and ".join(f"{words} {bound}" for words, bound in bounds.items())
+        raise InputError(f"{key} must be {kind}{', ' if wanted else ''}{wanted}; got {value!r}.")
 
 
 def check_counts(prefix: str, **values: Any) -> None:

@@ -1,4 +1,4 @@
-"""Keyed randomness: a draw depends on its key, such as (seed, step, micro-batch), and on nothing drawn before."""
+"""Make each random draw depend on a key, such as (seed, step, micro-batch), and on nothing that was drawn before."""
 
 import hashlib
 import operator
@@ -9,7 +9,7 @@ import torch
 
 
 def derive(*key: int | str) -> int:
-    """A 63-bit seed. The parts are hashed, not added, so that neighbouring seeds share no streams."""
+    """Turn a key into a 63-bit seed. The parts are hashed, not added, so that neighbouring seeds share no streams."""
     text = repr([part if isinstance(part, str) else operator.index(part) for part in key])
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
 
@@ -23,7 +23,7 @@ def torch_generator(*key: int | str) -> torch.Generator:
 
 
 def reseed(*key: int | str, device: torch.device | None = None) -> None:
-    """Seed the global generators of Python, NumPy and torch, so that ordinary code draws keyed numbers."""
+    """Seed the global generators of Python, NumPy and torch, so that what ordinary code draws depends on `key`."""
     seed = derive(*key)
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -1,6 +1,6 @@
-"""What a recipe shows in its run's report: data, never markup, so that a user's text stays text.
+"""Build the sections that a LightningModule's `view(data)` returns, to be shown in the run's report.
 
-A LightningModule's `view(data)` returns a list of these sections.
+Sections are data and never markup, so that a user's text stays text.
 """
 
 import base64
@@ -16,12 +16,11 @@ class Span(NamedTuple):
 
 
 class Node(NamedTuple):
-    """A word of a tree."""
+    """One word of a dependency tree. `head` counts the words from 1, and is 0 for the root."""
 
     form: str
     tag: str
     head: int
-    """Counted from 1; 0 for the root."""
     label: str
     is_wrong: bool = False
 
@@ -33,7 +32,7 @@ def table(
 
 
 def pictures(title: str, pngs: Iterable[tuple[str, bytes]], note: str = "") -> Section:
-    """Each is a caption and the bytes of a PNG."""
+    """Make a section of pictures, each given as a caption and the bytes of a PNG."""
     encoded = [[caption, base64.b64encode(png).decode()] for caption, png in pngs]
     return {"kind": "pictures", "title": title, "note": note, "pictures": encoded}
 

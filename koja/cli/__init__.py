@@ -33,7 +33,7 @@ VERBS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit code."""
+    """Run a command line, and return its exit code."""
     logs.start()
     try:
         code = _dispatch(list(sys.argv[1:] if argv is None else argv))
@@ -60,8 +60,8 @@ def _dispatch(argv: list[str]) -> int:
         return 0
     if argv[0] not in VERBS:
         raise InputError(f"There is no verb {argv[0]!r}.{suggest(argv[0], VERBS)}")
-    home, purpose = VERBS[argv[0]]
-    verb = import_module(home)
+    module_name, purpose = VERBS[argv[0]]
+    verb = import_module(module_name)
     parser = argparse.ArgumentParser(
         f"koja {argv[0]}", description=purpose, formatter_class=argparse.RawDescriptionHelpFormatter
     )

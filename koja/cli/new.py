@@ -1,3 +1,5 @@
+"""`koja new` writes a starter recipe into a new folder."""
+
 import importlib.util
 import keyword
 import re
@@ -37,14 +39,13 @@ def run(arguments: Namespace) -> int:
 
 
 def _recipe_name(folder: Path) -> str:
-    """It names a Python module, and a choice of `data=` and `model=`."""
+    """Derive the recipe's name, which must suit both a Python module and a choice of `data=` and `model=`."""
     name = re.sub("[- ]", "_", folder.name).lower()
     if name in _RESERVED:
         raise InputError(f"{name} means something else in a config. Choose another name, such as my_{name}.")
     if not re.fullmatch("[a-z][a-z0-9_]{0,63}", name) or keyword.iskeyword(name):
-        raise InputError(
-            f"{folder.name!r} cannot name a Python module. Use ASCII letters, digits and _, as in my_recipe."
-        )
+        advice = "Use ASCII letters, digits and _, as in my_recipe."
+        raise InputError(f"{folder.name!r} cannot name a Python module. {advice}")
     if any(name in Request().options(group) for group in ("data", "model", "sweep")):
         raise InputError(f"koja has a recipe called {name} already. Choose another name, such as my_{name}.")
     if (found := importlib.util.find_spec(name)) is not None and found.origin is not None:

@@ -1,3 +1,5 @@
+"""`koja report` writes the report.html of a run, or of a folder of runs and each run in it."""
+
 from argparse import ArgumentParser, Namespace
 
 from koja.reports.pages import write_run_report, write_sweep_report

@@ -1,3 +1,5 @@
+"""`koja runs` ranks the runs in a folder, as a table, JSON or CSV."""
+
 import csv
 import json
 import logging
@@ -24,7 +26,7 @@ def run(arguments: Namespace) -> int:
     folder = expand(arguments.folder or OUTPUTS)
     runs = listed_runs(folder) if arguments.folder or folder.is_dir() else []
     if arguments.json:
-        print(json.dumps([own.plain() for own in runs], indent=2, ensure_ascii=False, default=str))
+        print(json.dumps([listed.plain() for listed in runs], indent=2, ensure_ascii=False, default=str))
     elif arguments.csv:
         _print_csv(runs)
     elif not runs:
@@ -38,17 +40,17 @@ def run(arguments: Namespace) -> int:
 
 def _print_csv(runs: list[Listed]) -> None:
     keys = [*runs[0].differs] if runs else []
-    spreads = {own.run.path: (group.mean, group.deviation) for group in over_seeds(runs) for own in group.runs}
+    spreads = {listed.run.path: (group.mean, group.deviation) for group in over_seeds(runs) for listed in group.runs}
     rows: list[list[Any]] = [["path", "status", "ticks", "seconds", *keys, "metric", "value", "seed_mean", "seed_std"]]
-    for own in runs:
-        progress = own.status, own.summary.get("ticks"), own.summary.get("seconds")
-        scores = own.metric, own.value, *spreads.get(own.run.path, (None, None))
-        rows.append([own.run.path, *progress, *own.differs.values(), *scores])
+    for listed in runs:
+        progress = listed.status, listed.summary.get("ticks"), listed.summary.get("seconds")
+        scores = listed.metric, listed.value, *spreads.get(listed.run.path, (None, None))
+        rows.append([listed.run.path, *progress, *listed.differs.values(), *scores])
     csv.writer(sys.stdout, lineterminator="\n").writerows(map(_as_cell, row) for row in rows)
 
 
 def _as_cell(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
+    """Put a quote before text that begins like a formula, which a spreadsheet would otherwise run."""
     if isinstance(value, int | float | None):
         return value
     text = printable(str(value))

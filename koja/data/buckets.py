@@ -1,4 +1,4 @@
-"""Batches of records of like length, so that little of a batch is padding."""
+"""Batch records of similar length together, so that little of a batch is padding."""
 
 from functools import lru_cache
 
@@ -13,17 +13,13 @@ _EPOCHS_REMEMBERED = 4
 
 
 class BucketedSchedule(Schedule):
-    """Every record once an epoch. Records are nearly sorted by length and cut up, and the batches are shuffled.
+    """Visits every record once an epoch. Records are roughly sorted by length and cut into batches, which are shuffled.
 
-    The cuts are the same in every epoch and only their contents and order change, so any step and its tick are
-    found without visiting the epochs before it.
+    The cuts are the same in every epoch, so any step and its tick are found without visiting the epochs before it.
 
     Args:
-        lengths: Of each record.
-        batch_size: The most records in a batch.
-        max_padded: The most that a batch may hold once padded: its records times its longest. A record that is longer
-            than this is a batch of its own.
-        mixing: A record may trade places with those within this many of it in sorted order. Equals mix freely.
+        max_padded: Limits a batch's size times its longest length. A record that is longer is a batch of its own.
+        mixing: A record may trade places with this many neighbours in sorted order. Equal lengths mix freely.
         pool_batches: Sort only within random pools of this many batches, for more mixing and more padding.
     """
 
@@ -79,11 +75,11 @@ class BucketedSchedule(Schedule):
         return float(1 - self.lengths.sum() / padded)
 
     def _plan_cuts(self, batch_size: int, max_padded: int | None) -> Indices:
-        """From the longest record down, so that the one short batch has the shortest records."""
+        """Find the batch boundaries, from the longest record down, so that the one short batch has the shortest."""
         longest_first = np.sort(self.lengths)[::-1]
         cuts = [0]
         while (start := cuts[-1]) < len(longest_first):
-            longest = max(1, int(longest_first[max(0, start - self.mixing + 1)]))  # that mixing can bring here
+            longest = max(1, int(longest_first[max(0, start - self.mixing + 1)]))  # mixing may move it here
             size = batch_size if max_padded is None else min(batch_size, max(1, max_padded // longest))
             cuts.append(min(start + size, len(longest_first)))
         return np.array(cuts)
@@ -104,12 +100,12 @@ def _batch_order(seed: int, epoch: int, batches: int) -> Indices:
 
 
 def interleave(indices: Indices, pieces: int) -> list[Indices]:
-    """Deal a batch that is sorted by length like cards, so that its micro-batches are about equal work."""
+    """Deal a length-sorted batch into micro-batches in turn, like cards, so that they are about equal work."""
     return [indices[start::pieces] for start in range(min(pieces, len(indices)))]
 
 
 def like_lengths(lengths: np.ndarray, max_padded: int) -> list[Indices]:
-    """All records once, longest first, in batches within `max_padded`: for validation and inference."""
+    """Batch all records, longest first, with each padded batch within `max_padded`, for validation and inference."""
     order = np.argsort(-np.asarray(lengths), kind="stable")
     batches, start = [], 0
     while start < len(order):

@@ -1,4 +1,4 @@
-"""Work done once: folders of memory-mapped arrays, keyed by the data's content and the options."""
+"""Cache prepared data on disk, in folders that are keyed by the data's content and the options."""
 
 import hashlib
 import json
@@ -23,19 +23,16 @@ _MAPPED: WeakValueDictionary[tuple[Path, int, int], np.ndarray] = WeakValueDicti
 
 
 class Pieces(NamedTuple):
-    """An array too large to hold, to store or digest as if it were whole."""
+    """An array too large for memory, which is stored or digested in pieces with the same result as if whole."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    make: Callable[[], Iterable[np.ndarray]]
-    """Its rows, some at a time."""
+    make: Callable[[], Iterable[np.ndarray]]  # yields the rows, some at a time
 
 
 class Arrays(NamedTuple):
-    arrays: Mapping[str, Any]
-    """Going into the cache they may be `Pieces`. They come out as memory-mapped arrays."""
-    facts: dict[str, Any]
-    """Plain JSON values that go with them."""
+    arrays: Mapping[str, Any]  # arrays or `Pieces` going into the cache, and memory-mapped arrays coming out
+    facts: dict[str, Any]  # plain JSON values that are stored with them
 
 
 def cache_root() -> Path:
@@ -44,23 +41,23 @@ def cache_root() -> Path:
 
 
 def is_kojas_own(folder: Path) -> bool:
-    """The cache or a run, which may lie within a user's data and must not be taken for part of it."""
+    """Tell whether a folder is koja's cache or a run. Either may lie within a user's data, and is no part of it."""
     is_run = all(os.path.lexists(folder / name) for name in ("summary.json", "config.yaml", "train.log"))
     return is_run or folder.resolve() == cache_root().resolve()
 
 
 def digest(*parts: Any) -> str:
-    """A hex digest of arrays and plain JSON values."""
+    """Return a hex digest of arrays and plain JSON values."""
     hasher = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray | Pieces):
             hasher.update(f"{part.dtype}{part.shape}".encode())
             for piece in part.make() if isinstance(part, Pieces) else [part]:
                 hasher.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
-        elif isinstance(part, Iterator):  # as the list of its items
+        elif isinstance(part, Iterator):  # gives the same digest as the list of its items
             hasher.update(b"[")
             for place, item in enumerate(part):
-                hasher.update(b", " * bool(place) + json.dumps(item, sort_keys=True).encode())
+                hasher.update((b", " if place else b"") + json.dumps(item, sort_keys=True).encode())
             hasher.update(b"]\n")
         else:
             hasher.update(json.dumps(part, sort_keys=True).encode() + b"\n")
@@ -76,14 +73,14 @@ def file_digest(path: Path) -> str:
 
 
 def cached_folder(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills for `key`. Of several processes that want it, one builds and the others wait."""
+    """Return the folder for `key`, which `build` fills if need be. One process builds it, while any others wait."""
     folder = cache_root() / kind / digest(key)
-    if _is_whole(folder):
+    if _is_complete(folder):
         return folder
     with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if not _is_whole(folder):
+            if not _is_complete(folder):
                 log.debug("Building the cache %s", folder)
                 with atomic_folder(folder) as partial:
                     build(partial)
@@ -106,7 +103,7 @@ def cached_arrays(kind: str, key: Any, build: Callable[[], Arrays]) -> Arrays:
 
 
 def _mapped(path: Path) -> np.ndarray:
-    """Once for all its readers, since each mapping of a page would count as memory again."""
+    """Memory-map a file once for all its readers, since each further mapping would count as memory again."""
     status = path.stat()
     identity = path, status.st_ino, status.st_mtime_ns
     if (array := _MAPPED.get(identity)) is None:
@@ -124,8 +121,8 @@ def _save(array: np.ndarray | Pieces, path: Path) -> None:
         file.writelines(piece.tobytes() for piece in array.make())
 
 
-def _is_whole(folder: Path) -> bool:
-    """False too if a cleaner removed or cut some of its files."""
+def _is_complete(folder: Path) -> bool:
+    """Tell whether a cache folder was finished, and none of its files has since been removed or truncated."""
     try:
         sizes = json.loads((folder / _MANIFEST).read_text())
         return all((folder / name).stat().st_size == size for name, size in sizes.items())

@@ -1,4 +1,4 @@
-"""Records that cannot be used: named, counted, and above a share a reason to stop."""
+"""Name and count the records that cannot be used, and stop if there are too many."""
 
 from dataclasses import dataclass, field
 
@@ -10,16 +10,15 @@ _MAX_SHOWN_CHARACTERS = 60
 
 @dataclass
 class Rejects:
-    """What was left out of one source. Plain fields, so that a cache can store it as JSON."""
+    """The records that were left out of one source. The fields are plain, so that a cache can store them as JSON."""
 
     source: str
-    total: int = 0
-    """Records read, usable or not."""
+    total: int = 0  # how many records were read, usable or not
     counts: dict[str, int] = field(default_factory=dict)
     examples: dict[str, list[str]] = field(default_factory=dict)
 
     def add(self, cause: str, place: str, value: object, *, whole: bool = False) -> None:
-        """`whole` is for a value that names the record, such as a path, and so must not be shortened."""
+        """Count a rejected record. Set `whole` if `value` names the record, as a path does, and must not be cut."""
         self.counts[cause] = self.counts.get(cause, 0) + 1
         if len(named := self.examples.setdefault(cause, [])) < EXAMPLES_PER_CAUSE:
             named.append(f"{place}: {repr(value) if whole else shown(value)}")
@@ -29,7 +28,7 @@ class Rejects:
         return sum(self.counts.values())
 
     def check(self, max_share: float, setting: str, *, chosen: tuple[str, ...] = ()) -> None:
-        """Stop if too much is unusable. Causes in `chosen` are the user's own filters, and are not held against it."""
+        """Stop if too many records are unusable. The causes in `chosen` are the user's filters, and do not count."""
         unusable = sum(count for cause, count in self.counts.items() if cause not in chosen)
         if self.count == self.total:
             raise InputError(f"{self}\nNo record is left." if self.total else f"{self.source} is empty.")
@@ -49,6 +48,6 @@ class Rejects:
 
 
 def shown(value: object) -> str:
-    """A user's value, short, and with control characters escaped so that it cannot steer a terminal."""
+    """Quote and shorten a user's value for a message. Control characters are escaped, to protect the terminal."""
     text = repr(value)
     return text if len(text) <= _MAX_SHOWN_CHARACTERS else text[:_MAX_SHOWN_CHARACTERS] + "…"

@@ -1,4 +1,4 @@
-"""Rows made once into memory-mapped files: in parallel, in bounded memory, and going on after a kill."""
+"""Cache rows in memory-mapped files. They are made in parallel and in bounded memory, and a kill loses little."""
 
 import json
 import logging
@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,12 +27,12 @@ from koja.system.processes import cores_here
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _MAX_THREADS = 16
-_SECONDS_BETWEEN_NOTES = 10
+_SECONDS_BETWEEN_LOG_LINES = 10
 _ALIGNMENT = 8
 
 
 class CachedRows:
-    """`index.bin` gives each row's place in `rows.bin` and the length of each of its columns."""
+    """Reads cached rows. `index.bin` gives each row's offset in `rows.bin`, and the length of each of its columns."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -55,7 +55,7 @@ class CachedRows:
         return CachedRows, (self.folder,)
 
     def joined(self) -> np.ndarray:
-        """All rows end to end. There must be one column, whose entries fill whole 8-byte words."""
+        """Return all rows end to end. There must be one column, whose entries fill whole 8-byte words."""
         ((kind, shape),) = self._columns.values()
         assert np.dtype(kind).itemsize * math.prod(shape) % _ALIGNMENT == 0
         return np.frombuffer(self._bytes, kind, self._index[:, 1].sum() * math.prod(shape)).reshape(-1, *shape)
@@ -73,7 +73,7 @@ def cached_rows(
     records_at_once: int,
     label: str,
 ) -> CachedRows:
-    """One row for each of `records`, all with the same columns.
+    """Return one row for each of `records`, making those that the cache lacks. All rows must have the same columns.
 
     `make` runs in several threads, each with one thread of torch, so the bytes do not depend on the machine's cores.
     """
@@ -91,18 +91,16 @@ def cached_rows(
 
 
 def rows_cached(kind: str, key: Any, records_at_once: int) -> int:
-    """How many of its rows `cached_rows` has made already."""
+    """Count the rows that `cached_rows` has already made for this key."""
     return _read_state(cache_root() / kind / digest(key, records_at_once))["rows"]
 
 
 def _read_state(folder: Path) -> dict[str, Any]:
-    """What is safely on disk: nothing, if a cleaner has removed or cut a file."""
-    try:
+    """Read how much is safely on disk. If a file has been removed or truncated since, nothing is."""
+    with suppress(OSError, ValueError):
         state = json.loads((folder / "state.json").read_text())
         if all((folder / name).stat().st_size >= size for name, size in state["sizes"].items()):
             return state
-    except (OSError, ValueError):
-        pass
     return {"rows": 0, "sizes": {"rows.bin": 0, "index.bin": 0}}
 
 
@@ -129,7 +127,7 @@ def _append(folder: Path, state: dict[str, Any], made: Iterable[list[Row]], adva
 
 
 def in_parallel(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-    """Like `Executor.map`, but only a few results ahead of their reader."""
+    """Map `work` over `items` in threads. Unlike `Executor.map`, this stays only a few results ahead of the caller."""
     threads = min(cores_here(), _MAX_THREADS)
     pool = ThreadPoolExecutor(threads)
     pending: deque[Future[T]] = deque()
@@ -146,14 +144,14 @@ def in_parallel(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
 
 @contextmanager
 def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and elsewhere a line now and then."""
-    noted = time.monotonic()
+    """Show progress as a bar on a terminal, and elsewhere as a log line now and then."""
+    last_logged = time.monotonic()
 
     def advance_to(done: int) -> None:
-        nonlocal noted
+        nonlocal last_logged
         bar.update(task, completed=done)
-        if bar.disable and time.monotonic() - noted > _SECONDS_BETWEEN_NOTES:
-            noted = time.monotonic()
+        if bar.disable and time.monotonic() - last_logged > _SECONDS_BETWEEN_LOG_LINES:
+            last_logged = time.monotonic()
             log.info("%s: %s", label, f"{done:,}" if total is None else f"{done:,} of {total:,}")
 
     bar = Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty(), redirect_stdout=False)

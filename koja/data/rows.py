@@ -1,4 +1,4 @@
-"""Records as named arrays of any length, and batches of them."""
+"""A row is a record as named arrays of any length. `Padded` is a batch of rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,18 +18,16 @@ class Padded:
 
     values: dict[str, Tensor]
     lengths: dict[str, Tensor]
-    totals: dict[str, int] = field(default_factory=dict)
-    """The sums of `lengths`, which stay on the host."""
+    totals: dict[str, int] = field(default_factory=dict)  # the sums of `lengths`, which stay on the host
 
     @classmethod
     def stack(cls, rows: Sequence[Row]) -> "Padded":
-        """Integers come out as int64, and other numbers as float32."""
+        """Pad and stack rows. Integers become int64, and other numbers float32."""
         values, lengths, totals = {}, {}, {}
         for name, first in rows[0].items():
             sizes = [len(row[name]) for row in rows]
-            padded = np.zeros(
-                (len(rows), max(sizes), *first.shape[1:]), np.int64 if first.dtype.kind in "iu" else first.dtype
-            )
+            dtype = np.int64 if first.dtype.kind in "iu" else first.dtype
+            padded = np.zeros((len(rows), max(sizes), *first.shape[1:]), dtype)
             for place, row in enumerate(rows):
                 padded[place, : sizes[place]] = row[name]
             tensor = torch.from_numpy(padded)  # torch widens half precision several times faster than NumPy
@@ -48,16 +46,16 @@ class Padded:
 
     def to(self, device: torch.device, non_blocking: bool = True) -> "Padded":
         device = torch.device(device)
-        return self._changed(lambda tensor: send(tensor, device) if non_blocking else tensor.to(device))
+        return self._map_tensors(lambda tensor: send(tensor, device) if non_blocking else tensor.to(device))
 
     def pin_memory(self) -> "Padded":
-        return self._changed(Tensor.pin_memory)
+        return self._map_tensors(Tensor.pin_memory)
 
-    def _changed(self, change: Callable[[Tensor], Tensor]) -> "Padded":
-        values, lengths = ({name: change(own) for name, own in part.items()} for part in (self.values, self.lengths))
-        return Padded(values, lengths, self.totals)
+    def _map_tensors(self, change: Callable[[Tensor], Tensor]) -> "Padded":
+        values = {name: change(tensor) for name, tensor in self.values.items()}
+        return Padded(values, {name: change(tensor) for name, tensor in self.lengths.items()}, self.totals)
 
 
 def length_mask(lengths: Tensor, steps: int) -> Tensor:
-    """[sequences, steps], true within each sequence."""
+    """Return a mask of shape [sequences, steps] that is true within each sequence and false on its padding."""
     return torch.arange(steps, device=lengths.device) < lengths[:, None]

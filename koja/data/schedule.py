@@ -10,27 +10,24 @@ from numpy.typing import NDArray
 from koja.errors import InputError, check_counts
 from koja.seeding import numpy_generator
 
-Indices = NDArray[np.int64]
-"""One entry per record along the first axis: an index, or a row of them, such as a pair."""
+Indices = NDArray[np.int64]  # The first axis has one entry per record: an index, or several, such as a pair.
 
 
 class Schedule(ABC):
     """An endless sequence of global batches, each a pure function of the seed and the step."""
 
-    steps_per_epoch: int | None = None
-    """None for a schedule without epochs; its budget must then be given in ticks."""
-    steps_in_all: int | None = None
-    """Of a schedule that has a natural end: the budget of a run that is given no other."""
+    steps_per_epoch: int | None = None  # If a schedule has no epochs, the budget must be given in ticks.
+    steps_in_all: int | None = None  # If a schedule has a natural end, that is the default budget.
 
     @abstractmethod
     def __getitem__(self, step: int) -> Indices: ...
 
     @abstractmethod
     def ticks_before(self, step: int) -> int:
-        """How many records the steps before `step` consume, worked out without visiting them."""
+        """Return how many records the steps before `step` consume, without visiting those steps."""
 
     def steps_to_reach(self, ticks: int) -> int:
-        """The first step boundary at or past `ticks`."""
+        """Return the fewest steps that consume at least `ticks` records."""
         limit = 1
         while self.ticks_before(limit) < ticks:
             limit *= 2
@@ -53,15 +50,14 @@ class EpochSchedule(Schedule):
 
     @abstractmethod
     def order(self, epoch: int) -> Indices:
-        """All `ticks_per_epoch` entries of one epoch."""
+        """Return all `ticks_per_epoch` entries of one epoch, in order."""
 
     def __getitem__(self, step: int) -> Indices:
         if step < 0:
             raise IndexError(f"step {step} is negative")
         epoch, batch = divmod(step, self.steps_per_epoch)
         if epoch not in self._latest_order:
-            self._latest_order.clear()
-            self._latest_order[epoch] = self.order(epoch)
+            self._latest_order = {epoch: self.order(epoch)}
         return self._latest_order[epoch][batch * self.batch_size : (batch + 1) * self.batch_size].copy()
 
     def ticks_before(self, step: int) -> int:
@@ -76,7 +72,7 @@ class EpochSchedule(Schedule):
 
 
 class ShuffledSchedule(EpochSchedule):
-    """Every record once an epoch, in a new order each time."""
+    """Visits every record once an epoch, in a new order each time."""
 
     def __init__(self, records: int, batch_size: int, *, seed: int, shuffle: bool = True) -> None:
         super().__init__(records, batch_size)
@@ -90,12 +86,12 @@ class ShuffledSchedule(EpochSchedule):
 
 
 def cut(indices: Indices, size: int) -> list[Indices]:
-    """Consecutive pieces of `size` records; the last may be shorter."""
+    """Cut indices into consecutive pieces of `size` records. The last piece may be shorter."""
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 
 
 def deal(count: int, rank: int, ranks: int) -> range:
-    """Which of `count` micro-batches a rank takes: a consecutive run, so that rank order is micro-batch order."""
+    """Return which of `count` micro-batches a rank takes. They are consecutive, so ranks keep the batch's order."""
     share, spare = divmod(count, ranks)
     start = rank * share + min(rank, spare)
     return range(start, start + share + (rank < spare))

@@ -1,4 +1,4 @@
-"""Read and change what any `nn.Module` computes inside. Needs neither Hydra, Lightning nor a run."""
+"""Read and change what any `nn.Module` computes inside. This needs neither Hydra, Lightning nor a run."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "ActivationStatistics":
         raise AttributeError(f"module 'koja.hooks' has no attribute {name!r}")
-    from koja.hooks.statistics import ActivationStatistics  # which imports Lightning
+    from koja.hooks.statistics import ActivationStatistics  # imported late, because it imports Lightning
 
     return ActivationStatistics

@@ -1,4 +1,4 @@
-"""Which tensor of a call is its activation, and how to put another in its place and keep the rest."""
+"""Find the activation among a layer's inputs or outputs, and replace it while keeping everything else."""
 
 import copy
 import inspect
@@ -24,17 +24,17 @@ class Call:
 
     @property
     def named_inputs(self) -> dict[str, Any]:
-        """Positional ones too, under their parameters' names."""
+        """All inputs by name. Positional ones get the names of their parameters."""
         return dict(zip(_parameters(type(self.module).forward), self.args, strict=False)) | self.kwargs
 
     @property
     def input_activation(self) -> Tensor | None:
-        """The first positional input, or the first tensor in it. Of keywords, the first that `forward` declares."""
+        """The first tensor in the first positional input, or else in the first keyword that `forward` declares."""
         return _padded(_first_tensor(self.args[0] if self.args else self.kwargs.get(self._first_keyword())))
 
     @property
     def output_activation(self) -> Tensor | None:
-        """The output, a sequence's first tensor, or `last_hidden_state`."""
+        """The output if it is a tensor, its first tensor if it is a sequence, or else its `last_hidden_state`."""
         if isinstance(self.output, Tensor | tuple | list):
             return _padded(_first_tensor(self.output))
         hidden = member(self.output, _HIDDEN)
@@ -58,7 +58,7 @@ class Call:
 
     def _first_keyword(self) -> str:
         names = [*_parameters(type(self.module).forward), *self.kwargs]
-        names.sort(key=lambda name: name.endswith(("mask", "position_ids", "type_ids")))  # these are never the subject
+        names.sort(key=lambda name: name.endswith(("mask", "position_ids", "type_ids")))  # these are not activations
         return next((name for name in names if _first_tensor(self.kwargs.get(name)) is not None), "")
 
 
@@ -69,35 +69,35 @@ def member(container: Any, name: str) -> Any:
 @lru_cache(maxsize=256)
 def _parameters(forward: Callable[..., Any]) -> list[str]:
     parameters = [*inspect.signature(forward).parameters.values()][1:]
-    return [own.name for own in parameters if own.kind not in (own.VAR_POSITIONAL, own.VAR_KEYWORD)]
+    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
-def _first_place(container: Any) -> Any:
+def _first_tensor_key(container: Any) -> Any:
     items = container.items() if isinstance(container, Mapping) else enumerate(container)
-    return next((place for place, item in items if isinstance(item, Tensor)), None)
+    return next((key for key, item in items if isinstance(item, Tensor)), None)
 
 
 def _first_tensor(value: Any) -> Tensor | None:
-    if isinstance(value, tuple | list | Mapping) and (place := _first_place(value)) is not None:
-        return value[place]
+    if isinstance(value, tuple | list | Mapping) and (key := _first_tensor_key(value)) is not None:
+        return value[key]
     return value if isinstance(value, Tensor) else None
 
 
 def _padded(tensor: Tensor | None) -> Tensor | None:
-    """Torch's fused encoder passes nested tensors between its layers, which few operations take."""
+    """Pad a nested tensor. Torch's fused encoder passes them between its layers, and few operations accept them."""
     return tensor.to_padded_tensor(0) if tensor is not None and tensor.is_nested else tensor
 
 
 def _with_first_tensor(value: Any, tensor: Tensor) -> Any:
     if (old := _first_tensor(value)) is not None and old.is_nested:
         tensor = torch.nested.as_nested_tensor([new[: len(row)] for new, row in zip(tensor, old.unbind(), strict=True)])
-    return tensor if isinstance(value, Tensor) else _with_item(value, _first_place(value), tensor)
+    return tensor if isinstance(value, Tensor) else _with_item(value, _first_tensor_key(value), tensor)
 
 
-def _with_item(container: Any, place: Any, tensor: Tensor) -> Any:
+def _with_item(container: Any, key: Any, tensor: Tensor) -> Any:
     if isinstance(container, tuple):
-        items = [*container[:place], tensor, *container[place + 1 :]]
+        items = [*container[:key], tensor, *container[key + 1 :]]
         return getattr(type(container), "_make", type(container))(items)
     changed = copy.copy(container)
-    changed[place] = tensor
+    changed[key] = tensor
     return changed

@@ -1,4 +1,4 @@
-"""Hooks that change what they see."""
+"""Hooks that change a layer's activation."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Hooks that keep the latest of what they see."""
+"""Hooks that keep a copy of what a layer or a model saw in its latest call."""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ class LayerActivationDetector(Detector):
 
 
 class ModelInputDetector(Detector):
-    """With `attention_mask=True`, also keeps where a position is neither padding nor one of `special_token_ids`."""
+    """Keeps the input ids. `attention_mask=True` adds a mask that excludes padding and `special_token_ids`."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class ModelInputDetector(Detector):
         return True
 
     def set_inputs(self, encoding: Mapping[str, Any]) -> None:
-        """From a tokenizer's output, without running the model."""
+        """Take the inputs from a tokenizer's output, without running the model."""
         if encoding.get("input_ids") is None:
             raise InputError(f"There are no input_ids among {', '.join(encoding) or 'these inputs'}.")
         ids = torch.as_tensor(encoding["input_ids"])
@@ -65,7 +65,7 @@ class ModelInputDetector(Detector):
         mask = ~torch.isin(ids, self.special_token_ids.to(ids.device))
         given = encoding.get("attention_mask")
         if given is not None and not isinstance(given, Mapping) and (given := torch.as_tensor(given)).ndim == ids.ndim:
-            mask &= given[..., -ids.shape[-1] :].bool()  # with a cache, it covers the earlier positions too
+            mask &= given[..., -ids.shape[-1] :].bool()  # with a key-value cache, it covers earlier positions too
         elif given is not None:
             warnings.warn("This attention mask is not one for each token, so padding is not excluded.", stacklevel=1)
         if (special := encoding.get("special_tokens_mask")) is not None:
@@ -74,7 +74,7 @@ class ModelInputDetector(Detector):
 
 
 class ModelOutputDetector(Detector):
-    """`hidden_state=True` needs a model that returns one: for a Transformers head, `output_hidden_states=True`."""
+    """Keeps the logits. For `hidden_state=True`, call a Transformers head with `output_hidden_states=True`."""
 
     def __init__(self, layer: str | int = "", *, hidden_state: bool = False, **hook: Any) -> None:
         super().__init__(layer, **hook)
@@ -94,7 +94,7 @@ class ModelOutputDetector(Detector):
         output = call.output
         if (logits := output if isinstance(output, Tensor) else member(output, "logits")) is None:
             parts = output if isinstance(output, tuple | list) else ()
-            logits = next((part for part in parts if isinstance(part, Tensor) and part.ndim), None)  # not the loss
+            logits = next((part for part in parts if isinstance(part, Tensor) and part.ndim), None)  # skips the loss
         if (hidden := member(output, "last_hidden_state")) is None:
             hidden = (member(output, "hidden_states") or [None])[-1]
         if hidden is None and self.keeps_hidden_state:

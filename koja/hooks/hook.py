@@ -1,8 +1,8 @@
-"""The two kinds of hook. A class may be both, and then observes before it changes anything."""
+"""The base classes of hooks: a Detector observes, and a Controller changes. A class that is both observes first."""
 
 import itertools
 from abc import ABC, abstractmethod
-from typing import Literal
+from typing import Literal, get_args
 
 from torch import Tensor, nn
 
@@ -10,25 +10,22 @@ from koja.errors import InputError, suggest
 from koja.hooks.activations import Call
 
 Moment = Literal["forward", "pre_forward"]
-_MOMENTS = ("forward", "pre_forward")
-_numbers = itertools.count(1)
+_id_numbers = itertools.count(1)
 
 
 class Hook:
-    """
-    Args:
-        layer: A name from `named_modules`, or a number from `layer_names`. "" is the model itself.
-        moment: After the layer has run, or before.
-        optional: Whether the model may run without calling the layer, as it may pass over an expert.
+    """Acts on one layer, given by a name from `named_modules` or a number from `layer_names`. "" is the model itself.
+
+    `moment` is after the layer has run, or before. Set `optional` if the model may skip the layer, such as an expert.
     """
 
     def __init__(
         self, layer: str | int, *, moment: Moment = "forward", id: str | None = None, optional: bool = False
     ) -> None:
-        if moment not in _MOMENTS:
-            raise InputError(f"There is no moment {moment!r}.{suggest(str(moment), _MOMENTS)}")
+        if moment not in get_args(Moment):
+            raise InputError(f"There is no moment {moment!r}.{suggest(str(moment), get_args(Moment))}")
         self.layer, self.moment, self.optional = layer, moment, optional
-        self.id = f"{type(self).__name__}-{next(_numbers)}" if id is None else id
+        self.id = f"{type(self).__name__}-{next(_id_numbers)}" if id is None else id
         self.enabled = True
 
     def enable(self) -> None:
@@ -41,7 +38,7 @@ class Hook:
         return call.output_activation if self.moment == "forward" else call.input_activation
 
     def fire(self, call: Call) -> bool:
-        """Whether it found anything to act on."""
+        """Run the hook on one call, and return whether it found anything to act on."""
         has_observed = isinstance(self, Detector) and self.observe(call) is not False
         if not isinstance(self, Controller) or self.activation(call) is None:
             return has_observed
@@ -58,16 +55,15 @@ class Detector(Hook, ABC):
         self, layer: str | int, *, moment: Moment = "forward", id: str | None = None, optional: bool = False
     ) -> None:
         super().__init__(layer, moment=moment, id=id, optional=optional)
-        self.tensors: dict[str, Tensor] = {}
-        """From the latest call."""
+        self.tensors: dict[str, Tensor] = {}  # what was kept from the latest call
 
     @abstractmethod
     def observe(self, call: Call) -> bool | None:
-        """Look, and `keep` what is wanted. Return False if there was nothing to see."""
+        """Look at a call, and `keep` what is wanted. Return False if there was nothing to see."""
 
     def keep(self, **tensors: Tensor | None) -> bool:
-        """Copies on the CPU, which a later change in place cannot reach."""
-        self.tensors = {key: own.detach().to("cpu", copy=True) for key, own in tensors.items() if own is not None}
+        """Store copies on the CPU, which later in-place changes cannot reach. Return whether there were any."""
+        self.tensors = {key: value.detach().to("cpu", copy=True) for key, value in tensors.items() if value is not None}
         return bool(self.tensors)
 
     @property
@@ -81,4 +77,4 @@ class Detector(Hook, ABC):
 class Controller(Hook, ABC):
     @abstractmethod
     def modify_activations(self, module: nn.Module, inputs: Tensor | None, output: Tensor | None) -> Tensor | None:
-        """The tensor to use in place of `output`, or at `pre_forward` of `inputs`. None changes nothing."""
+        """Return the tensor that replaces `output` (or `inputs`, at `pre_forward`), or None to change nothing."""

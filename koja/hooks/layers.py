@@ -1,4 +1,4 @@
-"""A model's layers, by name or by number."""
+"""Find a model's layers by name or by number."""
 
 import difflib
 import operator
@@ -11,7 +11,7 @@ _SUGGESTIONS = 3
 
 
 def layer_names(model: nn.Module) -> list[str]:
-    """Depth first, so that a layer's number is its place here. The model itself is the layer "", and has no number."""
+    """List the layers depth first. A layer's number is its index here. The model itself, "", has no number."""
     return [name for name, _ in model.named_modules()][1:]
 
 

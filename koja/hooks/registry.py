@@ -1,4 +1,4 @@
-"""The hooks on one model, for as long as they are wanted."""
+"""Attach hooks to a model, check that they are called, and remove them again."""
 
 import warnings
 from collections.abc import Iterator
@@ -49,10 +49,10 @@ class _Attached:
 
 
 class Hooks:
-    """Those on one layer run in the order they were added. As a context manager, it always removes them all.
+    """The hooks on one model. Those on one layer run in the order they were added, and their exceptions are not caught.
 
-    A hook's exception reaches the caller. A hook that the model never calls is an error; one that finds no activation,
-    or on a model that is never called, gets a warning when the `with` block ends.
+    A hook that the model never calls is an error. One that finds no activation, or whose model never runs, gets a
+    warning at the end of the `with` block, which always removes all hooks.
     """
 
     def __init__(self, model: nn.Module, *hooks: Hook) -> None:
@@ -88,11 +88,11 @@ class Hooks:
             self.remove(id)
 
     def layer_of(self, id: str) -> str:
-        """Its name, even if it was given by number."""
+        """Return the name of a hook's layer, even if the layer was given by number."""
         return self._find(id).layer
 
     def was_skipped(self, id: str) -> bool:
-        """Whether the model's latest pass went by it, so that what it holds is from an earlier one."""
+        """Tell whether the model's latest pass skipped a hook, so that what it holds is from an earlier pass."""
         return self._find(id).passes_since_call > 1
 
     def __getitem__(self, id: str) -> Hook:
@@ -119,7 +119,7 @@ class Hooks:
         return self._attached[id]
 
     def _renew_check(self) -> None:
-        """It must come after every hook on the model itself."""
+        """Register the check for silent hooks again, because it must run after every hook on the model itself."""
         if self._check is not None:
             self._check.remove()
         self._check = self.model.register_forward_hook(self._require_calls) if self._attached else None

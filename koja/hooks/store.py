@@ -1,4 +1,4 @@
-"""Captures on disk: `runs/<run>/batch_<n>/<layer>/<key>.safetensors`, with JSON for each batch and run."""
+"""Store captured tensors as `runs/<run>/batch_<n>/<layer>/<key>.safetensors`, with JSON for each batch and run."""
 
 import json
 import os
@@ -17,17 +17,16 @@ from koja.hooks.registry import Hooks
 from koja.system.display import expand
 from koja.system.files import atomic_folder, write_text, writing
 
-Captures = dict[str, dict[str, Tensor]]
-"""By layer, and then by key."""
+Captures = dict[str, dict[str, Tensor]]  # tensors by layer, and then by key
 MODEL_ITSELF = "_model"
 _NAMES = "_tensor_metadata_names"
 
 
 class CaptureStore:
-    """A batch appears whole or not at all. Saving its number again replaces it."""
+    """Saves and loads captures. A batch appears whole or not at all, and saving its number again replaces it."""
 
     def __init__(self, root: str | os.PathLike[str], run: str) -> None:
-        self.folder = expand(root) / "runs" / _checked(run)
+        self.folder = expand(root) / "runs" / _file_name(run)
 
     def save_meta(self, meta: Mapping[str, Any]) -> None:
         text = _as_json(meta)
@@ -39,9 +38,9 @@ class CaptureStore:
         return _read_json(self.folder / "meta.json")
 
     def save(self, batch: int, captures: Hooks | Captures, metadata: Mapping[str, Any] | None = None) -> None:
-        """What every enabled detector of `captures` holds, or tensors by layer and key."""
+        """Save one batch: either what the enabled detectors of `captures` hold, or tensors given by layer and key."""
         layers = _held_by(captures) if isinstance(captures, Hooks) else captures
-        names = {_checked(layer): [*map(_checked, tensors)] for layer, tensors in layers.items()}
+        names = {_file_name(layer): [*map(_file_name, tensors)] for layer, tensors in layers.items()}
         text = _as_json({**(metadata or {}), _NAMES: names})
         with atomic_folder(self._batch(batch)) as folder:
             for layer, tensors in layers.items():
@@ -65,7 +64,7 @@ class CaptureStore:
         return {layer: {key: self.tensor(batch, layer, key) for key in keys} for layer, keys in names.items()}
 
     def tensor(self, batch: int, layer: str, key: str = "activations") -> Tensor:
-        path = self._batch(batch) / _checked(layer) / f"{_checked(key)}.safetensors"
+        path = self._batch(batch) / _file_name(layer) / f"{_file_name(key)}.safetensors"
         try:
             return load_file(path)["tensor"]
         except (OSError, SafetensorError, KeyError) as error:
@@ -83,13 +82,14 @@ def _held_by(hooks: Hooks) -> Captures:
     for hook in hooks:
         if isinstance(hook, Detector) and hook.enabled and hook.tensors and not hooks.was_skipped(hook.id):
             held = layers.setdefault(layer := hooks.layer_of(hook.id) or MODEL_ITSELF, {})
-            for key in held.keys() & hook.tensors.keys():
-                raise InputError(f"Two detectors on {layer} hold {key!r}. Save their tensors under keys of your own.")
+            if shared := held.keys() & hook.tensors.keys():
+                advice = "Save their tensors under keys of your own."
+                raise InputError(f"Two detectors on {layer} hold {min(shared)!r}. {advice}")
             held |= hook.tensors
     return layers
 
 
-def _checked(name: str) -> str:
+def _file_name(name: str) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[^./\\\0][^/\\\0]*", name) or name == "metadata.json":
         raise InputError(f"{name!r} cannot be a run, layer or key: it must be the name of one file.")
     return name

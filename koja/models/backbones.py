@@ -1,4 +1,4 @@
-"""Transformers models to build on: from the Hugging Face Hub, from a folder, or small and made here for tests."""
+"""Load a Transformers model to build on, from the Hugging Face Hub or a folder, or make a small one for tests."""
 
 import json
 import re
@@ -20,13 +20,12 @@ from koja.system.display import expand
 END_OF_TEXT = "<|endoftext|>"
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt")
 _COUNTS_POSITIONS_FROM_TWO = "roberta|^(camembert|mpnet|longformer|luke|ibert|data2vec-text|xmod)$"
+_KEYS_NAMING_CODE = re.compile("^_|implementation|kernel.*(repo|hub)|^auto_map$|^quantization_config$")
 
 
 class Backbone(NamedTuple):
-    name: str
-    """On the Hub, or a folder's absolute path."""
-    revision: str
-    """The Hub's commit, or a digest of the folder's files."""
+    name: str  # a name on the Hub, or a folder's absolute path
+    revision: str  # the Hub's commit, or a digest of the folder's files
 
     def config(self) -> Any:
         with _transformers(self.name) as transformers:
@@ -35,19 +34,12 @@ class Backbone(NamedTuple):
             return found
 
     def model(self, config: Any = None, kind: str = "AutoModel", *, whole: bool = False) -> Any:
-        """In float32. `config` may ask for fewer layers than there are. Unless `whole`, missing weights are random."""
+        """Load the model in float32. `config` may ask for fewer layers. Missing weights are random, unless `whole`."""
         with _transformers(self.name) as transformers:
-            model, report = getattr(transformers, kind).from_pretrained(
-                self.name,
-                config=config or self.config(),
-                dtype=torch.float32,
-                output_loading_info=True,
-                **self._options(),
-            )
-        if whole and report["missing_keys"]:
-            raise InputError(
-                f"{self.name} lacks weights that {type(model).__name__} needs: {min(report['missing_keys'])}."
-            )
+            options = {"config": config or self.config(), "dtype": torch.float32, **self._options()}
+            model, report = getattr(transformers, kind).from_pretrained(self.name, output_loading_info=True, **options)
+        if whole and (missing := report["missing_keys"]):
+            raise InputError(f"{self.name} lacks weights that {type(model).__name__} needs: {min(missing)}.")
         return model
 
     def tokenizer(self) -> Any:
@@ -55,17 +47,17 @@ class Backbone(NamedTuple):
             return transformers.AutoTokenizer.from_pretrained(self.name, **self._options())
 
     def plain_tokenizer(self) -> Tokenizer:
-        """The tokenizer without Transformers' wrapping, which is all that a stored model needs."""
+        """Return the tokenizer without Transformers' wrapper, which a stored model does not need."""
         if (backend := getattr(self.tokenizer(), "backend_tokenizer", None)) is None:
             raise InputError(f"{self.name} has no tokenizer.json, which gives the offsets of its tokens.")
-        return _plain(Tokenizer.from_str(backend.to_str()))
+        return _for_raw_text(Tokenizer.from_str(backend.to_str()))
 
     @property
     def is_local(self) -> bool:
         return Path(self.name).is_absolute()
 
     def copy_to(self, folder: Path) -> None:
-        """Of a local one."""
+        """Copy the files of a local backbone into a new folder."""
         folder.mkdir()
         for file in _model_files(Path(self.name)):
             shutil.copyfile(file, folder / file.name)
@@ -75,7 +67,7 @@ class Backbone(NamedTuple):
 
 
 class BackboneChoice:
-    """What a config names, looked up when it is first needed, and held to that revision when a run resumes."""
+    """The backbone that a config names. It is looked up on first use, and a resumed run keeps the same revision."""
 
     def __init__(self, name: Any, setting: str) -> None:
         self.name = name
@@ -96,11 +88,11 @@ class BackboneChoice:
 
 
 def find_backbone(name: str, pinned: Iterable[str] | None = None, *, setting: str = "model.backbone") -> Backbone:
-    """`name` is a folder, or NAME or NAME@REVISION on the Hub. `pinned` is what an earlier start found."""
+    """Look up a folder, or NAME or NAME@REVISION on the Hub. `pinned` is what an earlier start of the run found."""
     earlier = None if pinned is None else Backbone(*pinned)
     folder = expand(name)
     if earlier is not None and earlier.is_local and not folder.is_dir():
-        folder = Path(earlier.name)  # typed relative to another working folder
+        folder = Path(earlier.name)  # the name was relative to another working folder
     if folder.is_dir() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(@[\w./-]+)?", name):
         if not (folder / "config.json").is_file():
             raise InputError(f"{setting}: {folder} is not a folder with a config.json.")
@@ -127,7 +119,7 @@ def find_backbone(name: str, pinned: Iterable[str] | None = None, *, setting: st
 def make_backbone(
     settings: dict[str, Any], texts: Callable[[], Iterable[str]], texts_key: str, kind: str = "AutoModel"
 ) -> Backbone:
-    """Random weights for a Transformers config, with a byte-level tokenizer learnt from `texts`."""
+    """Make a backbone with random weights from a Transformers config, and a byte-level tokenizer from `texts`."""
     if "model_type" not in settings:
         raise InputError("A backbone given by its config needs a model_type, such as bert or gpt2.")
 
@@ -156,14 +148,14 @@ def make_backbone(
 
 
 def save_skeleton(folder: Path, config: Any, tokenizer: Tokenizer | None = None) -> None:
-    """All of a backbone but its weights, which a run's `model/` holds with the rest."""
+    """Save a backbone's config and tokenizer. Its weights are saved with the rest of the run's model."""
     (folder / "config.json").write_text(config.to_json_string(use_diff=False), encoding="utf-8")
     if tokenizer is not None:
         (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
 
 
 def load_skeleton(folder: Path, kind: str = "AutoModel") -> Any:
-    """The model that `save_skeleton` described, with its weights unset."""
+    """Build the model that `save_skeleton` described, with uninitialised weights."""
     with _transformers(folder) as transformers:
         from transformers.initialization import no_init_weights
 
@@ -175,13 +167,13 @@ def load_skeleton(folder: Path, kind: str = "AutoModel") -> Any:
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     try:
-        return _plain(Tokenizer.from_file(str(folder / "tokenizer.json")))
+        return _for_raw_text(Tokenizer.from_file(str(folder / "tokenizer.json")))
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(f"Cannot load {folder / 'tokenizer.json'}: {error}.") from error
 
 
 def fuse_gelu(model: nn.Module) -> None:
-    """GPT-2 spends eight kernels on what one does."""
+    """Replace GPT-2's GELU, which takes eight kernels, with torch's, which takes one."""
     from transformers.activations import NewGELUActivation
 
     for parent in list(model.modules()):
@@ -202,7 +194,7 @@ def _model_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES and path.is_file())
 
 
-def _plain(tokenizer: Tokenizer) -> Tokenizer:
+def _for_raw_text(tokenizer: Tokenizer) -> Tokenizer:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     tokenizer.encode_special_tokens = True  # `<s>` in a user's text is text
@@ -210,19 +202,15 @@ def _plain(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def _without_code(settings: Any) -> Any:
-    """Without the keys by which a stranger's config could name code or kernels to download."""
+    """Remove the keys by which a stranger's config could name code or kernels to download."""
     if not isinstance(settings, dict):
         return settings
-    return {
-        key: _without_code(value)
-        for key, value in settings.items()
-        if not re.search("^_|implementation|kernel.*(repo|hub)|^auto_map$|^quantization_config$", key)
-    }
+    return {key: _without_code(value) for key, value in settings.items() if not _KEYS_NAMING_CODE.search(key)}
 
 
 @contextmanager
 def _transformers(source: object) -> Iterator[Any]:
-    """The library, without its notes on heads and layers that we leave out on purpose."""
+    """Yield Transformers with its warnings about unused weights silenced, and turn its errors into InputErrors."""
     import transformers
 
     verbosity = transformers.logging.get_verbosity()

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class BidirectionalLSTM(nn.Module):
-    """Reverses each sequence within its own length. A packed sequence would do, but has no fast kernel on a CPU."""
+    """Runs one LSTM each way. It reverses each sequence itself, because packed sequences have no fast CPU kernel."""
 
     def __init__(self, inputs: int, width_per_direction: int) -> None:
         super().__init__()
@@ -14,7 +14,7 @@ class BidirectionalLSTM(nn.Module):
 
     def forward(self, states: Tensor, lengths: Tensor) -> Tensor:
         if states.is_cuda and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != torch.float16:
-            with torch.autocast("cuda", enabled=False):  # cuDNN would take float16, whose gradients nothing scales here
+            with torch.autocast("cuda", enabled=False):  # cuDNN would use float16, and there is no loss scaling
                 return self.forward(states.float(), lengths)
         steps = torch.arange(states.shape[1], device=states.device)
         mirror = (lengths[:, None] - 1 - steps) % len(steps)
@@ -22,7 +22,7 @@ class BidirectionalLSTM(nn.Module):
 
 
 class SequenceDropout(nn.Module):
-    """Drops the same units at every step of a sequence (Gal and Ghahramani, 2016), which also takes far fewer draws."""
+    """Drops the same units at every step of a sequence (Gal and Ghahramani, 2016), which needs fewer random draws."""
 
     def __init__(self, share: float) -> None:
         super().__init__()
@@ -35,6 +35,6 @@ class SequenceDropout(nn.Module):
 
 
 def take(states: Tensor, steps: Tensor) -> Tensor:
-    """Each sequence's states at its own `steps`, which is [sequences, any number]."""
+    """Gather each sequence's states at the positions in `steps`, whose shape is [sequences, any number]."""
     starts = torch.arange(len(states), device=states.device)[:, None] * states.shape[1]
     return states.flatten(0, 1).index_select(0, (steps + starts).flatten()).unflatten(0, steps.shape)

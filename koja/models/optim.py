@@ -12,7 +12,7 @@ from koja.errors import InputError, check_number, suggest
 
 
 def warmup_cosine(progress: float, warmup: float) -> float:
-    """From 0 up to 1 over the first `warmup` share of the budget, then down to 0 along a cosine."""
+    """Rise from 0 to 1 over the first `warmup` share of the budget, and then fall to 0 along a cosine."""
     if progress < warmup:
         return progress / warmup
     return 0.5 * (1 + math.cos(math.pi * (progress - warmup) / (1 - warmup)))
@@ -31,7 +31,7 @@ _DECAYS = {"cosine": warmup_cosine, "linear": warmup_linear}
 
 
 class ScheduledAdamW(LightningModule):
-    """The rate rises to `lr` over the first `warmup` share of the budget, and then falls to zero."""
+    """Trains with AdamW. The learning rate rises to `lr` over the first `warmup` share of the budget, then decays."""
 
     def __init__(
         self, *, lr: float, warmup: float = 0.05, weight_decay: float = 0.01, beta2: float = 0.98, decay: str = "cosine"
@@ -49,7 +49,7 @@ class ScheduledAdamW(LightningModule):
         self.decay = decay
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """A group may have an `lr_scale`."""
+        """Return the parameter groups. A group may have an `lr_scale`, which multiplies its learning rate."""
         return [{"params": [parameter for parameter in self.parameters() if parameter.requires_grad]}]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -61,7 +61,7 @@ class ScheduledAdamW(LightningModule):
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
     ) -> None:
-        """Lightning's own refuses a fused optimiser under bfloat16 too, where nothing is scaled."""
+        """Clip the gradients. Lightning's method refuses a fused optimiser even under bfloat16, which is not scaled."""
         Precision().clip_gradients(optimizer, gradient_clip_val or 0, gradient_clip_algorithm or "norm")  # type: ignore[arg-type]
 
     def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:

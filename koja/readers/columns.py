@@ -7,11 +7,12 @@ from koja.errors import InputError
 
 
 def fold(cell: str) -> str:
+    """Normalise a column's name for comparison."""
     return unicodedata.normalize("NFKC", cell).strip().strip("\ufeff").casefold()
 
 
 def find_columns(header: Sequence[str], columns: Sequence[str]) -> list[int] | None:
-    """Where each of `columns` stands in `header`, or None if one is missing."""
+    """Return the index in `header` of each of `columns`, or None if one is missing."""
     folded = [fold(cell) for cell in header]
     if all(fold(column) in folded for column in columns):
         return [folded.index(fold(column)) for column in columns]
@@ -19,8 +20,7 @@ def find_columns(header: Sequence[str], columns: Sequence[str]) -> list[int] | N
 
 
 def require_columns(source: object, header: Sequence[str], columns: Sequence[str]) -> list[int]:
-    places = find_columns(header, columns)
-    if places is None:
+    if (places := find_columns(header, columns)) is None:
         raise missing_columns(source, header, columns)
     folded = [fold(cell) for cell in header]
     if doubled := [column for column in columns if folded.count(fold(column)) > 1]:

@@ -1,4 +1,4 @@
-"""The files below a user's folder, in an order that is the same on every system."""
+"""List the files below a user's folder, in an order that is the same on every system."""
 
 import logging
 import os
@@ -11,8 +11,7 @@ from koja.errors import InputError
 
 log = logging.getLogger(__name__)
 MAX_FOLDER_DEPTH = 100
-MAX_WAYS_TO_A_FOLDER = 1000
-"""Twenty folders that each have two links to the next would be read a million times."""
+MAX_WAYS_TO_A_FOLDER = 1000  # Without it, twenty folders with two links each to the next are read a million times.
 
 
 def walk(
@@ -24,15 +23,10 @@ def walk(
     once: bool = False,
     skip_unreadable: bool = False,
 ) -> Iterator[Path]:
-    """All but folders, by name and through links. Hidden names, koja's runs and its cache are passed over.
+    """Yield the files in name order, following links. Hidden names, `is_litter` names and koja's folders are skipped.
 
-    The order numbers a run's records, so a caller cannot change its options without changing fingerprints.
-
-    Args:
-        is_litter: Other names to pass over.
-        files_first: A folder's own files come before its subfolders, not among them.
-        once: A folder that several links lead to is read only where it is first met.
-        skip_unreadable: Warn of a folder that cannot be listed, where otherwise it is an error.
+    `files_first` puts a folder's files before its subfolders, and `once` reads a folder once however many links lead to
+    it. The order numbers a run's records, so a caller that changes these options changes its fingerprints.
     """
     visits: Counter[Path] = Counter()
 
@@ -57,15 +51,15 @@ def walk(
 
 
 def entries(folder: Path) -> list[Path]:
-    """All that lies directly in it, by name."""
+    """List everything that lies directly in a folder, in name order."""
     return [folder / name for name, _ in sorted(_children(folder, skip_unreadable=False))]
 
 
 def _children(folder: Path, skip_unreadable: bool) -> list[tuple[str, bool]]:
-    """Each name, and whether it is a folder. An entry's own `is_dir` raises for a link to itself."""
+    """List (name, is a folder) pairs. Links go through `os.path.isdir`, since `DirEntry.is_dir` raises on a loop."""
     try:
         with os.scandir(folder) as found:
-            return [(own.name, os.path.isdir(own) if own.is_symlink() else own.is_dir()) for own in found]  # noqa: PTH112
+            return [(entry.name, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()) for entry in found]  # noqa: PTH112
     except OSError as error:
         if not skip_unreadable:
             raise InputError(f"Cannot read {folder}: {error.strerror}.") from error

@@ -1,4 +1,4 @@
-"""JSON as programs really write it, with NaN, comment lines and halves of emoji, and within limits."""
+"""Read JSON as programs really write it, with NaN, comment lines and lone surrogates, and limit its size and depth."""
 
 import itertools
 import json
@@ -11,30 +11,30 @@ from koja.readers.text_files import MAX_RECORD_CHARACTERS
 
 MAX_JSON_DEPTH = 200
 _COMMENTS = ("#", "//", "```")
+# A match runs to the end of the string or comment, or to the end of what has been read so far.
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]++|\\.)*+(?:"|\\?\Z)|#[^\n]*|//[^\n]*|```[^\n]*)', re.DOTALL)
-"""To its end, or to that of what has been read."""
-_UNFINISHED = "-NaInfity0123456789.eE+/`"
-_MARK = re.compile(r"[\[\]{},]")
-_STEPS = {"[": 1, "{": 1, "]": -1, "}": -1, ",": 0}
+_UNFINISHED_TOKEN_CHARACTERS = "-NaInfity0123456789.eE+/`"
+_PUNCTUATION = re.compile(r"[\[\]{},]")
+_DEPTH_CHANGES = {"[": 1, "{": 1, "]": -1, "}": -1, ",": 0}
+# 640 digits are beyond any float, and ijson crashes the process if Python refuses to make an int of them.
 _NOT_FINITE = re.compile(r"NaN|-?Infinity|(?<![\d.eE+-])-?\d{640}[\d.eE+-]*+")
-"""So many digits are beyond any float, and ijson crashes the process if Python refuses to make an int of them."""
+# The group matches what must be left alone: an escaped backslash, or a whole surrogate pair.
 _SURROGATE = re.compile(r"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-F][0-9a-fA-F]{2})")
-"""Its group is what to leave: an escaped backslash, or a whole pair."""
 
 
 class JsonLimitError(ValueError):
-    """Its text is the cause."""
+    """A JSON record is too long or too deeply nested."""
 
 
 def record_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Numbered, and without the blank ones and comments."""
+    """Yield the lines with their numbers, leaving out blank lines and comments."""
     for number, line in enumerate(lines, 1):
         if (text := line.strip().lstrip("\ufeff")) and not text.startswith(_COMMENTS):
             yield number, text
 
 
 def parse_line(line: str, parse_float: Callable[[str], Any] | None = None) -> Any:
-    """The line's value, or the line itself if it has none."""
+    """Return the line's JSON value, or the line itself if it cannot be parsed."""
     with suppress(ValueError):
         if len(line) <= MAX_RECORD_CHARACTERS and not _is_too_deep(line):
             return json.loads(line.removesuffix(","), parse_float=parse_float, parse_constant=lambda _: None)
@@ -44,16 +44,14 @@ def parse_line(line: str, parse_float: Callable[[str], Any] | None = None) -> An
 def _is_too_deep(line: str) -> bool:
     if line.count("[") + line.count("{") <= MAX_JSON_DEPTH:
         return False
-    steps = (_STEPS[mark[0]] for mark in _MARK.finditer(_STRING_OR_COMMENT.sub("", line)))
+    steps = (_DEPTH_CHANGES[mark[0]] for mark in _PUNCTUATION.finditer(_STRING_OR_COMMENT.sub("", line)))
     return any(depth > MAX_JSON_DEPTH for depth in itertools.accumulate(steps))
 
 
 class StrictJson:
-    """A file for ijson, which refuses NaN, has no limits, and rereads a string each time that more of it arrives.
+    """Feeds `blocks` of text to ijson, as a file in which `record_depth` lists and objects enclose each record.
 
-    Args:
-        blocks: The text, cut anywhere.
-        record_depth: How many lists and objects enclose a record.
+    By itself ijson refuses NaN, has no limits, and reads a string again each time that more of it arrives.
     """
 
     def __init__(self, blocks: Iterable[str], record_depth: int) -> None:
@@ -72,11 +70,11 @@ class StrictJson:
             held.append(block)
             if (size := size + len(block)) < enough:
                 continue
-            parts = _STRING_OR_COMMENT.split("".join(held))  # they have the odd places
+            parts = _STRING_OR_COMMENT.split("".join(held))  # strings and comments get the odd indices
             if len(parts) > 1 and not parts[-1]:
                 parts, rest = parts[:-2], parts[-2]
             else:
-                whole = parts[-1].rstrip(_UNFINISHED)
+                whole = parts[-1].rstrip(_UNFINISHED_TOKEN_CHARACTERS)
                 parts[-1], rest = whole, parts[-1][len(whole) :]
             yield from self._checked(parts)
             if self._record_characters + len(rest) > MAX_RECORD_CHARACTERS:
@@ -87,18 +85,18 @@ class StrictJson:
     def _checked(self, parts: list[str]) -> Iterator[str]:
         outline = '"'.join(parts[::2])
         self._record_characters += sum(map(len, parts))
-        for mark in _MARK.finditer(outline):
-            self._depth += _STEPS[mark[0]]
+        for mark in _PUNCTUATION.finditer(outline):
+            self._depth += _DEPTH_CHANGES[mark[0]]
             if self._depth <= self._record_depth:
                 self._record_characters = 0
             elif self._depth > MAX_JSON_DEPTH:
-                yield _joined(outline[: mark.start()], parts[1::2])  # the records before it are counted
+                yield _with_strings(outline[: mark.start()], parts[1::2])  # so the error can number the record
                 raise JsonLimitError(f"lists and objects are nested over {MAX_JSON_DEPTH} deep")
-        yield _joined(outline, parts[1::2])
+        yield _with_strings(outline, parts[1::2])
 
 
-def _joined(outline: str, strings: list[str]) -> str:
-    """With a string, or nothing in place of a comment, for each quote of `outline`."""
-    strings = [own if own[0] == '"' else " " for own in strings]
+def _with_strings(outline: str, strings: list[str]) -> str:
+    """Put the strings back where `outline` has quotes. A comment is put back as a space."""
+    strings = [text if text[0] == '"' else " " for text in strings]
     first, *others = _NOT_FINITE.sub("null", outline).split('"')
     return first + "".join(itertools.chain.from_iterable(zip(strings, others, strict=False)))

@@ -1,4 +1,4 @@
-"""Lines of a file or of standard input as they arrive, in bounded memory: gzip, marked Unicode, any line ending."""
+"""Read lines from a file or standard input as they arrive, in bounded memory, with any line ending, gzipped or not."""
 
 import codecs
 import io
@@ -20,7 +20,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class LineStream:
-    """`name` is a path, or `-`. `encoding` is for input without a byte-order mark; by default UTF-8."""
+    """The lines of the file `name`, or of `-`. `encoding` (by default UTF-8) applies unless a byte-order mark does."""
 
     def __init__(
         self,
@@ -47,11 +47,11 @@ class LineStream:
         self._file.close()
 
     def is_waiting(self) -> bool:
-        """Whether the next line has yet to be written."""
+        """Tell whether the next line has yet to be written, so that reading it would block."""
         return not any(self._ready) and not select.select([self._file], [], [], 0)[0]
 
     def __iter__(self) -> Iterator[str]:
-        """Without their endings."""
+        """Yield the lines without their endings."""
         if self._file.isatty():
             print("Reading standard input; end it with Ctrl-D.", file=sys.stderr)
         number, size = 0, 0
@@ -71,7 +71,7 @@ class LineStream:
             yield rest
 
     def blocks(self) -> Iterator[str]:
-        """The text in pieces of any length, up to the first line that cannot be decoded."""
+        """Yield the text in pieces of any length, and raise an error at the first line that cannot be decoded."""
         number = 1
         for text in self._decoded():
             good = text[: fault.start()] if (fault := _UNDECODED.search(text)) else text

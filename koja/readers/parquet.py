@@ -1,4 +1,4 @@
-"""Parquet files, measured by their footer before any column is unpacked."""
+"""Read Parquet files, checking the sizes in their footer before any column is unpacked."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 256
 
 
 def is_parquet(path: Path) -> bool:
-    """pandas' manual calls one whose pages are gzip `.parquet.gz`."""
+    """Tell Parquet by its suffix. That may be `.parquet.gz`, which pandas' manual uses for gzip-compressed pages."""
     return path.name.lower().removesuffix(".gz").endswith(".parquet")
 
 
@@ -37,17 +37,17 @@ def column_names(path: Path) -> list[str]:
 
 
 def whole_columns(path: Path, names: Sequence[str]) -> tuple[dict[str, pa.Array], int]:
-    """And the number of rows."""
+    """Read the named columns into memory, and return them with the number of rows."""
     with reading_parquet(path):
         footer = _checked_footer(path, names)
         if sum(footer.row_group(place).num_rows for place in range(footer.num_row_groups)) > MAX_PARQUET_ROWS:
             raise InputError(f"{path} has over {MAX_PARQUET_ROWS:,} rows.")
-        # A value that is stored once may stand in every row, so texts are measured before they are written out.
+        # A value that is stored once may be repeated in every row, so texts are measured before they are expanded.
         texts = [column.path for column in _leaves(footer, names).values() if column.physical_type == "BYTE_ARRAY"]
-        with pq.ParquetFile(path, metadata=footer, read_dictionary=[own for own in texts if own in names]) as file:
+        with pq.ParquetFile(path, metadata=footer, read_dictionary=[name for name in texts if name in names]) as file:
             table = file.read([*dict.fromkeys(names)])
         table.validate(full=True)
-        return {name: _written_out(path, name, table[name]) for name in names}, len(table)
+        return {name: _expanded(path, name, table[name]) for name in names}, len(table)
 
 
 def streamed_rows(path: Path, names: Sequence[str]) -> Iterator[list[object]]:
@@ -68,15 +68,15 @@ def _checked_footer(path: Path, names: Sequence[str]) -> pq.FileMetaData:
 
 
 def _leaves(footer: pq.FileMetaData, names: Sequence[str]) -> dict[int, pq.ColumnSchema]:
-    """A nested column is stored as several."""
+    """Find the stored columns behind `names`, by index. A nested column is stored as several."""
     leaves = enumerate(map(footer.schema.column, range(footer.num_columns)))
-    return {place: own for place, own in leaves if any(f"{own.path}.".startswith(f"{name}.") for name in names)}
+    return {place: leaf for place, leaf in leaves if any(f"{leaf.path}.".startswith(f"{name}.") for name in names)}
 
 
-def _written_out(path: Path, name: str, column: pa.ChunkedArray) -> pa.Array:
+def _expanded(path: Path, name: str, column: pa.ChunkedArray) -> pa.Array:
     if not pa.types.is_dictionary(column.type):
         return column.combine_chunks()
     lengths = (pc.binary_length(chunk.dictionary).take(chunk.indices) for chunk in column.chunks)
-    if sum(pc.sum(own).as_py() or 0 for own in lengths) > MAX_COLUMN_BYTES:
+    if sum(pc.sum(in_chunk).as_py() or 0 for in_chunk in lengths) > MAX_COLUMN_BYTES:
         raise InputError(f"{path} has over {MAX_COLUMN_BYTES >> 30} GiB in the column {name}.")
     return column.cast(column.type.value_type).combine_chunks()

@@ -1,4 +1,4 @@
-"""Which of a user's files are for training, for validation and for testing."""
+"""Decide which of a user's files are for training, for validation and for testing."""
 
 import logging
 import re
@@ -19,24 +19,32 @@ Splits = dict[str, list[Path]]
 
 
 def split_of(file: Path) -> str | None:
-    """By the last such word in its name, as in `cs_pdt-ud-train-a.conllu`, `dev-clean`, `myTest` or `trainset`."""
+    """Find a file's split by the last split word in its name, as in `ud-train-a.conllu`, `myTest` or `trainset`."""
     words = [re.sub("(set|data|split)$", "", word.lower()) for word in re.findall("[A-Z]?[a-z]+|[A-Z]+", file.name)]
     return next((_SPLIT_OF_WORD[word] for word in reversed(words) if word in _SPLIT_OF_WORD), None)
 
 
 def named_split(found: Splits, split: str, path: Path) -> list[Path]:
-    """What `data.<split>_path` means by `path`. Of a folder that holds several splits, that is only its own."""
-    files = [file for own in found.values() for file in own]
+    """Return the files that `data.<split>_path=path` means. In a folder of several splits, only that split counts."""
+    files = [file for group in found.values() for file in group]
     if not path.is_dir() or files == [path]:
         return files
     unnamed = [file for file in files if split_of(Path(file.relative_to(path).parts[0])) is None]
-    if not (own := found.get(split) or unnamed):
+    if not (chosen := found.get(split) or unnamed):
         raise InputError(f"data.{split}_path: {path} holds only other splits. Name the file that you mean.")
-    return own
+    return chosen
 
 
-def with_named_splits(found: Splits, named: Splits) -> Splits:
-    """Splits that the user named win over those found under `data.path`, and a file serves only one."""
+def find_split_files(
+    path: str | Path | None, named_paths: Mapping[str, str | None], find: Callable[[Path, str], Splits]
+) -> Splits:
+    """Find each split's files. Those of `data.<split>_path` win over those under `data.path`, and none is used twice.
+
+    `find` is given a path, and the setting to name in an error.
+    """
+    paths = {split: expand(given) for split, given in named_paths.items() if given}
+    named = {split: named_split(find(given, f"data.{split}_path"), split, given) for split, given in paths.items()}
+    found = {} if path is None else find(expand(path), "data.path")
     taken = [file.resolve() for files in named.values() for file in files]
     if len(set(taken)) < len(taken):
         raise InputError("data.train_path, data.dev_path and data.test_path must not name the same file twice.")
@@ -44,20 +52,8 @@ def with_named_splits(found: Splits, named: Splits) -> Splits:
     return {split: files for split, files in (left | named).items() if files}
 
 
-def find_split_files(
-    path: str | Path | None, named_paths: Mapping[str, str | None], find: Callable[[Path, str], Splits]
-) -> Splits:
-    """From `data.path` and `data.<split>_path`. `find` is given a path, and the setting to name in an error."""
-    named = {
-        split: named_split(find(expand(own), f"data.{split}_path"), split, expand(own))
-        for split, own in named_paths.items()
-        if own
-    }
-    return with_named_splits({} if path is None else find(expand(path), "data.path"), named)
-
-
 def seen_splits(splits: Splits) -> list[str]:
-    """Those that a run reads. The first is trained on, and the test split is not even opened."""
+    """Return the splits that a run reads. It trains on the first, and never opens the test split."""
     return [split for split in ("train", "dev") if split in splits]
 
 

@@ -1,4 +1,4 @@
-"""Named columns of a CSV, TSV, JSON, JSON Lines or Parquet file, a row at a time, in bounded memory."""
+"""Read named columns of a CSV, TSV, JSON, JSON Lines or Parquet file, a row at a time, in bounded memory."""
 
 import csv
 import itertools
@@ -21,8 +21,7 @@ from koja.readers.line_stream import LineStream
 from koja.readers.text_files import MAX_RECORD_CHARACTERS
 
 log = logging.getLogger(__name__)
-Cells = tuple[str, list[Any]]
-"""A row's place, and its value in each column that was asked for."""
+Cells = tuple[str, list[Any]]  # where a row is in its file, and its value in each column that was asked for
 _NO_DELIMITER, _LONE_OBJECT = "\x1f", "."
 _JSON_ERRORS = (ijson.JSONError, UnicodeError, ArithmeticError, JsonLimitError)
 _KEYS_REMEMBERED = 1000
@@ -34,8 +33,7 @@ class Dialect:
     quotechar: str = '"'
     quoting: int = csv.QUOTE_MINIMAL
     skiprows: int = 0
-    column_names: Sequence[str] | None = None
-    """For a file without a header."""
+    column_names: Sequence[str] | None = None  # for a file without a header
 
     def __post_init__(self) -> None:
         check_number("skiprows", self.skiprows, whole=True, at_least=0)
@@ -49,7 +47,7 @@ def suffix_of(path: Path) -> str:
 
 
 def open_lines(path: Path, encoding: str | None, setting: str) -> LineStream:
-    """`encoding` is only for a file that is not Unicode: a folder may have both kinds."""
+    """Open a file's lines. `encoding` is used only if it is not Unicode, since a folder may hold both kinds."""
     if encoding is not None:
         with suppress(InputError), LineStream(str(path.absolute())) as trial:
             deque(trial.blocks(), maxlen=0)
@@ -67,7 +65,7 @@ def delimited_rows(
     path: Path, stream: LineStream, columns: Sequence[str], dialect: Dialect, rejects: Rejects
 ) -> Iterator[Cells]:
     lines = (line.rstrip("\x1a") + "\n" for line in itertools.islice(stream, dialect.skiprows, None))
-    opening = _opening(lines)
+    opening = _header_candidates(lines)
     header = _header(path, opening, columns, dialect)
     places = require_columns(path, header.cells, columns)
     body, header = itertools.chain(opening[header.line :], lines), header._replace(line=header.line + dialect.skiprows)
@@ -85,8 +83,8 @@ def delimited_rows(
             yield f"line {line}", [row[place] if place < len(row) else None for place in places]
 
 
-def _opening(lines: Iterator[str]) -> list[str]:
-    """Those that might be the header."""
+def _header_candidates(lines: Iterator[str]) -> list[str]:
+    """Read the first lines, any of which might be the header."""
     opening = []
     for line in itertools.islice(lines, delimited.MAX_ROWS_ABOVE_HEADER):
         opening.append(line)
@@ -96,8 +94,9 @@ def _opening(lines: Iterator[str]) -> list[str]:
 
 
 def _header(path: Path, opening: list[str], columns: Sequence[str], dialect: Dialect) -> delimited.Header:
-    """Without a delimiter, the usual ones are tried, first the one that the file's name promises."""
-    delimiters = dialect.delimiter or "\t" * (suffix_of(path) == ".tsv") + delimited.DELIMITERS
+    """Find the header. If no delimiter is given, the usual ones are tried, tab first for a `.tsv` file."""
+    usual = "\t" + delimited.DELIMITERS if suffix_of(path) == ".tsv" else delimited.DELIMITERS
+    delimiters = dialect.delimiter or usual
     first = next(filter(str.strip, opening), "")[: delimited.MAX_HEADER_CHARACTERS]
     header = delimited.find_header("".join(opening), columns, delimiters)
     if dialect.column_names is not None:
@@ -105,7 +104,7 @@ def _header(path: Path, opening: list[str], columns: Sequence[str], dialect: Dia
     elif header is None:
         raise missing_columns(path, first.strip().split(max(delimiters, key=first.count)), columns)
     for cells in (line.strip().split(header.delimiter) for line in opening[: max(0, header.line - 1)]):
-        # A full row above it is the real header, and the column's name only a cell's text.
+        # If a full row stands above the match, that row is the real header, and the match was only a cell's text.
         if len(cells) == len(header.cells) > 1 and all(cells) and not any(" " in cell for cell in cells):
             raise missing_columns(path, cells, columns)
     return header._replace(delimiter=_NO_DELIMITER) if len(header.cells) == 1 else header
@@ -117,7 +116,7 @@ def json_lines_rows(path: Path, stream: LineStream, columns: Sequence[str], reje
 
 
 def json_rows(path: Path, stream: LineStream, columns: Sequence[str], field: str, rejects: Rejects) -> Iterator[Cells]:
-    """The objects of a list, or its strings as the first column. `field` is the list's key, or "" for none."""
+    """Read the objects of a list, or its strings as the first column. `field` is the list's key, or "" for none."""
     prefix = "" if field == _LONE_OBJECT else f"{field}.item".lstrip(".")
     items = ijson.items(StrictJson(stream.blocks(), prefix.count(".") + bool(prefix)), prefix)
     number = 0
@@ -138,10 +137,10 @@ def json_rows(path: Path, stream: LineStream, columns: Sequence[str], field: str
 
 
 def list_key(path: Path, stream: LineStream, column: str) -> str | None:
-    """Where a JSON file keeps its records, for `json_rows`; None if it is JSON Lines."""
+    """Find the key under which a JSON file keeps its records, for `json_rows`. Return None if it is JSON Lines."""
     lists: dict[str, None] = {}
     keys: dict[str, None] = {}
-    own_kind, is_whole = None, False
+    top_key, top_event, is_whole = "", "", False  # where `column` is a top-level key, and how its value begins
     try:
         for prefix, event, value in ijson.parse(StrictJson(stream.blocks(), record_depth=2)):
             match [*map(fold, prefix.split("."))], event:
@@ -151,16 +150,16 @@ def list_key(path: Path, stream: LineStream, column: str) -> str | None:
                     is_whole = True
                 case [""] | [_, "item"], "map_key" if len(keys) < _KEYS_REMEMBERED:
                     keys[value] = None
-                case [name], _ if name == fold(column):
-                    own_kind = own_kind or (prefix, event)
+                case [name], _ if name == fold(column) and not top_event:
+                    top_key, top_event = prefix, event
                 case [_, "item", name], _ if name == fold(column):
                     lists[prefix.partition(".")[0]] = None
-    except _JSON_ERRORS:  # more follows the first object; or reading it will name the fault
-        return next(iter(lists)) if lists and not is_whole and not own_kind else None
-    if own_kind is not None:
-        if own_kind[1] == "start_map":
-            raise InputError(f"{path} has an object under {column}. From pandas, save it with orient='records'.")
-        return own_kind[0] if own_kind[1] == "start_array" else _LONE_OBJECT
+    except _JSON_ERRORS:  # Either this is JSON Lines, or it is damaged and reading it will name the fault.
+        return next(iter(lists)) if lists and not is_whole and not top_event else None
+    if top_event == "start_map":
+        raise InputError(f"{path} has an object under {column}. From pandas, save it with orient='records'.")
+    if top_event:
+        return top_key if top_event == "start_array" else _LONE_OBJECT
     if len(lists) > 1:
         raise InputError(f"{path} has several lists of records: {', '.join(map(repr, lists))}. Choose one as field.")
     if not lists:
@@ -171,7 +170,7 @@ def list_key(path: Path, stream: LineStream, column: str) -> str | None:
 def _record_rows(
     path: Path, records: Iterable[tuple[str, Any]], columns: Sequence[str], rejects: Rejects
 ) -> Iterator[Cells]:
-    """A key may be missing from any number of records, but not from all."""
+    """Take `columns` from each JSON object. A key may be missing from any number of records, but not from all."""
     keys: dict[str, None] = {}
     wanted = [*map(fold, columns)]
     for place, record in records:

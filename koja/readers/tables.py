@@ -1,4 +1,4 @@
-"""Named columns from CSV, TSV, JSON Lines and Parquet files. Cells stay text: `NA` and `007` are not guessed at."""
+"""Read named columns from CSV, TSV, JSON Lines and Parquet files. Cells stay text, so `NA` and `007` are unchanged."""
 
 import itertools
 import re
@@ -11,17 +11,9 @@ import pyarrow as pa
 
 from koja.data.rejects import shown
 from koja.errors import InputError
+from koja.readers import delimited
 from koja.readers.columns import find_columns, fold, missing_columns, require_columns
-from koja.readers.delimited import (
-    DELIMITERS,
-    MAX_ROWS_ABOVE_HEADER,
-    Header,
-    assume_header,
-    delimited_rows,
-    find_header,
-    is_header_again,
-    plain_rows,
-)
+from koja.readers.delimited import DELIMITERS, MAX_ROWS_ABOVE_HEADER, Header, delimited_rows, find_header
 from koja.readers.json_text import parse_line, record_lines
 from koja.readers.parquet import column_names, is_parquet, reading_parquet, whole_columns
 from koja.readers.text_files import check_is_text, read_bytes, read_openings, read_text, split_lines
@@ -36,12 +28,9 @@ SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".parquet")
 
 @dataclass
 class Table:
-    columns: list[pa.Array]
-    """In the order asked for."""
-    lines: Sequence[int] | None = None
-    """Each row's line in a text file."""
-    broken: list[tuple[str, int, str]] = field(default_factory=list)
-    """The cause, line and text of each line that is not a row."""
+    columns: list[pa.Array]  # in the order asked for
+    lines: Sequence[int] | None = None  # each row's line number, in a text file
+    broken: list[tuple[str, int, str]] = field(default_factory=list)  # the cause, number and text of each bad line
 
     def place(self, row: int) -> str:
         return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
@@ -53,7 +42,7 @@ def is_table(path: Path) -> bool:
 
 
 def has_columns(path: Path, columns: Sequence[str], encoding: str | None = None) -> bool:
-    """Whether the file's header has all of `columns`. Only its start is read."""
+    """Tell whether the file's header has all of `columns`. Only the start of the file is read."""
     if is_parquet(path):
         return find_columns(column_names(path), columns) is not None
     for text in read_openings(path, encoding):
@@ -67,11 +56,11 @@ def has_columns(path: Path, columns: Sequence[str], encoding: str | None = None)
 
 
 def describe_header(path: Path) -> str:
-    """What a file has in place of the columns that were looked for."""
+    """Describe what a file has in place of the columns that were looked for, to complete an error message."""
     if is_parquet(path):
         return f"has the columns {shown(column_names(path))}"
     check_is_text(path, read_bytes(path, 16))
-    return _opening(read_openings(path)[0])
+    return _describe_start(read_openings(path)[0])
 
 
 def read_table(
@@ -85,12 +74,10 @@ def read_table(
     has_header: bool = True,
     plain_tabs: bool = False,
 ) -> Table:
-    """Read `columns`, whatever their case. `encoding`, `setting` and `is_expected` are `read_text`'s.
+    """Read `columns`, whatever their case, and then the `optional` ones, which are null if the file lacks them.
 
-    Args:
-        optional: Columns that follow the others in the result, and are null if the file lacks them.
-        has_header: Otherwise a delimited file has just `columns`, in that order.
-        plain_tabs: In a tab-separated file a row is a line, and a quote is text unless it encloses a whole cell.
+    Without `has_header`, a delimited file has just `columns`, in that order. `plain_tabs` reads tab-separated files
+    with `plain_rows`. `encoding`, `setting` and `is_expected` are passed to `read_text`.
     """
     if is_parquet(path):
         names = column_names(path)
@@ -100,15 +87,17 @@ def read_table(
     text = read_text(path, encoding=encoding, setting=setting, is_expected=is_expected)
     if _is_json_lines(text):
         return _read_json_lines(path, text, columns, optional)
-    header = find_header(text, columns) if has_header else assume_header(text, columns)
+    header = find_header(text, columns) if has_header else delimited.assume_header(text, columns)
     if header is None:
-        raise InputError(f"{path} needs a header line with the columns {', '.join(columns)}. It {_opening(text)}.")
+        raise InputError(
+            f"{path} needs a header line with the columns {', '.join(columns)}. It {_describe_start(text)}."
+        )
     body = itertools.islice(split_lines(text), header.line, None)
-    rows = (plain_rows if plain_tabs and header.delimiter == "\t" else delimited_rows)(path, body, header)
+    rows = (delimited.plain_rows if plain_tabs and header.delimiter == "\t" else delimited_rows)(path, body, header)
     return _read_delimited(rows, header, _places(path, header.cells, columns, optional))
 
 
-def _opening(text: str) -> str:
+def _describe_start(text: str) -> str:
     first = next((line.strip() for line in split_lines(text) if line.strip()), "")
     return "is a JSON array, not one object a line" if re.match(r"\[\s*\{", text.lstrip()) else f"begins {shown(first)}"
 
@@ -122,7 +111,7 @@ def _read_delimited(rows: Iterable[tuple[int, list[str]]], header: Header, place
     cells: list[list[str | None]] = [[] for _ in places]
     lines, broken = [], []
     for line, row in rows:
-        if not "".join(row).strip() or row == header.cells or is_header_again(row, header):
+        if not "".join(row).strip() or row == header.cells or delimited.is_header_again(row, header):
             continue
         if "".join(row[len(header.cells) :]).strip():
             broken.append(("more cells than the header", line, header.delimiter.join(row)))
@@ -144,7 +133,8 @@ def _json_records(text: str) -> Iterator[tuple[int, str, dict[str, Any] | None]]
 
 
 def _read_json_lines(path: Path, text: str, columns: Sequence[str], optional: Sequence[str]) -> Table:
-    cells: list[list[str | None]] = [[] for _ in (*columns, *optional)]
+    wanted = [fold(name) for name in (*columns, *optional)]
+    cells: list[list[str | None]] = [[] for _ in wanted]
     lines, broken = [], []
     keys: dict[str, None] = {}
     for number, line, record in _json_records(text):
@@ -154,14 +144,10 @@ def _read_json_lines(path: Path, text: str, columns: Sequence[str], optional: Se
         lines.append(number)
         record = {fold(key): value for key, value in record.items()}
         keys.update(dict.fromkeys(record))
-        for column, value in zip(cells, _values(record, (*columns, *optional)), strict=True):
-            column.append(value)
+        for column, name in zip(cells, wanted, strict=True):
+            value = record.get(name)
+            # JSON can spell half a surrogate pair, which no text encoding can hold.
+            is_null = isinstance(value, list | dict | None)
+            column.append(None if is_null else str(value).encode(errors="replace").decode())
     require_columns(path, list(keys), columns)
     return Table([pa.array(column, pa.string()) for column in cells], lines, broken)
-
-
-def _values(record: dict[str, Any], columns: Iterable[str]) -> Iterator[str | None]:
-    for column in columns:
-        value = record.get(fold(column))
-        # JSON can spell half a surrogate pair, which no text encoding can hold.
-        yield None if isinstance(value, list | dict | None) else str(value).encode(errors="replace").decode()

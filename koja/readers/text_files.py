@@ -1,4 +1,4 @@
-"""Bytes to text, as people save files: gzip, byte-order marks, UTF-16 and older East Asian encodings."""
+"""Decode files as people save them: with gzip, byte-order marks, UTF-16 or older East Asian encodings."""
 
 import codecs
 import re
@@ -14,7 +14,7 @@ from koja.readers.unpacking import GZIP_MARK, unpacked_blocks
 
 MAX_TEXT_BYTES = 2**30
 MAX_RECORD_CHARACTERS = 2**26
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
+_BYTE_ORDER_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF8, "utf-8-sig"),
@@ -23,7 +23,7 @@ _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes firs
 )
 _LEGACY_ENCODINGS = ("cp949", "cp932", "euc_jp")
 _SAMPLE_BYTES = 1 << 16
-_OTHER_KINDS = {
+_BINARY_FORMATS = {
     b"PK\x03\x04": "a zip archive, or a file of Excel or Word",
     b"\xd0\xcf\x11\xe0\xa1\xb1": "a file of Excel or Word",
     b"\xfd7zXZ\0": "packed with xz",
@@ -31,30 +31,30 @@ _OTHER_KINDS = {
     b"BZh91AY&SY": "packed with bzip2",
     b"PAR1\x15": "Parquet, whose name must end in .parquet",
 }
-_LINE_END = re.compile(r"\r{0,8}\n|\r")
-"""Without the bound, a long run of CRs would take quadratic time."""
+_LINE_END = re.compile(r"\r{0,8}\n|\r")  # Without the bound, a long run of CRs would take quadratic time.
 
 
 def read_bytes(path: Path, limit: int | None = None) -> bytes:
-    """The file's content, unpacked if it is gzip whatever its name, up to `limit` bytes or else all of it."""
+    """Read a file's content, or its first `limit` bytes. A gzip file is unpacked, whatever its name."""
     content = bytearray()
     for block in _blocks(path, is_measured=limit is None):
         content += block
         if limit is not None and len(content) >= limit:
             break
-    return bytes(content[:limit] if limit is not None else content)
+    return bytes(content if limit is None else content[:limit])
 
 
 def _blocks(path: Path, *, is_measured: bool = True) -> Iterator[bytes]:
     try:
-        if path.exists() and not path.is_file() and not path.is_dir():  # its start is read first, and then all of it
+        if path.exists() and not path.is_file() and not path.is_dir():  # a pipe cannot be read twice
             raise InputError(f"{path} is a pipe or a device. Save its content to a file.")
         with path.open("rb") as file:
-            if is_measured:  # first, so that what is refused was never held
+            if is_measured:  # measure first, so that a file that is too large is never held in memory
                 is_packed = file.peek(3)[:3] == GZIP_MARK
                 sizes = map(len, unpacked_blocks(file, path)) if is_packed else [path.stat().st_size]
                 if any(size > MAX_TEXT_BYTES for size in accumulate(sizes)):
-                    raise _too_large(path)
+                    limit = f"{MAX_TEXT_BYTES / 2**30:g} GiB"
+                    raise InputError(f"{path} holds more than {limit} of text. Use Parquet for a table so large.")
                 file.seek(0)
             yield from unpacked_blocks(file, path)
     except (OSError, EOFError, zlib.error) as error:
@@ -68,13 +68,10 @@ def read_text(
     setting: str = "data.encoding",
     is_expected: Callable[[str], bool] | None = None,
 ) -> str:
-    """Decode a file strictly.
+    """Decode a file strictly. `encoding` applies only if it is not Unicode, and errors call that option `setting`.
 
-    Args:
-        encoding: Used for a file that is not marked as Unicode and is not valid UTF-8.
-        setting: What an error tells the user to set.
-        is_expected: Whether a character belongs in this file. Most bytes decode under several older encodings, so
-            one is chosen unasked only if a quarter of its non-ASCII letters are expected.
+    `is_expected` tells whether a character belongs in this file. Most bytes decode under several older encodings, so
+    one is guessed only if over a quarter of the non-ASCII letters that it gives are expected.
     """
     content = read_bytes(path)
     check_is_text(path, content)
@@ -82,7 +79,7 @@ def read_text(
     if chosen is None:
         with suppress(UnicodeDecodeError):
             return content.decode()
-        chosen = encoding or _legacy_encoding(content, is_expected) or "utf-8"
+        chosen = encoding or (_legacy_encoding(content, is_expected) if is_expected else None) or "utf-8"
     try:
         return content.decode(chosen)
     except UnicodeError as error:
@@ -94,7 +91,7 @@ def read_text(
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
-    """`split_lines(read_text(path))`, but UTF-8 is never held whole."""
+    """Yield the same lines as `split_lines(read_text(path))`, but never hold a whole UTF-8 file in memory."""
     if unicode_encoding(opening := read_bytes(path, _SAMPLE_BYTES)) is not None or not _is_utf8(path):
         return split_lines(read_text(path, encoding=encoding))
     check_is_text(path, opening)
@@ -122,7 +119,7 @@ def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytearray]:
 
 
 def read_openings(path: Path, encoding: str | None = None) -> list[str]:
-    """The start of a file under each encoding that it might have: enough to look for a header."""
+    """Decode the start of a file under each encoding that it might have, which is enough to look for a header."""
     content = read_bytes(path, _SAMPLE_BYTES)
     marked = unicode_encoding(content)
     encodings = [marked] if marked else ["utf-8", *([encoding] if encoding else _LEGACY_ENCODINGS)]
@@ -130,7 +127,7 @@ def read_openings(path: Path, encoding: str | None = None) -> list[str]:
 
 
 def split_lines(text: str) -> Iterator[str]:
-    """Each ends in LF, whether it had that, CR, CRLF or csv's CRCRLF on Windows. `splitlines` knows too many ends."""
+    """Yield lines that end in LF, in place of CR, CRLF or CRCRLF. `splitlines` would also split at other characters."""
     text, start = text.rstrip("\x1a"), 0
     while start < len(text):  # a block at a time, since many callers want only the first few
         end = found.end() if (found := _LINE_END.search(text, start + _SAMPLE_BYTES)) else len(text)
@@ -140,8 +137,8 @@ def split_lines(text: str) -> Iterator[str]:
 
 
 def check_is_text(name: object, opening: bytes) -> None:
-    """Or the error would ask for an encoding."""
-    for mark, kind in _OTHER_KINDS.items():
+    """Refuse a known binary format by name. Otherwise the error about it would ask the user for an encoding."""
+    for mark, kind in _BINARY_FORMATS.items():
         if opening.startswith(mark):
             raise InputError(f"{name} is not text: it is {kind}.")
 
@@ -155,7 +152,7 @@ def check_encoding(setting: str, encoding: object) -> None:
 
 
 def unicode_encoding(content: bytes) -> str | None:
-    for mark, encoding in _MARKS:
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if content.startswith(mark):
             return encoding
     # Unmarked UTF-16 shows by the zero byte in each ASCII character, which a table's digits and commas supply.
@@ -166,18 +163,10 @@ def unicode_encoding(content: bytes) -> str | None:
     return None
 
 
-def _legacy_encoding(content: bytes, is_expected: Callable[[str], bool] | None) -> str | None:
-    if is_expected is None:
-        return None
+def _legacy_encoding(content: bytes, is_expected: Callable[[str], bool]) -> str | None:
     for encoding in _LEGACY_ENCODINGS:
         with suppress(UnicodeDecodeError):
             letters = [letter for letter in content.decode(encoding)[:_SAMPLE_BYTES] if not letter.isascii()]
             if sum(map(is_expected, letters)) > len(letters) / 4:
                 return encoding
     return None
-
-
-def _too_large(path: Path) -> InputError:
-    return InputError(
-        f"{path} holds more than {MAX_TEXT_BYTES / 2**30:g} GiB of text. Use Parquet for a table so large."
-    )

@@ -1,1 +1,1 @@
-"""`report.html`, for a run or for a folder of runs: one file, with no script and nothing to fetch."""
+"""Write `report.html` for a run or a folder of runs. It is one file, which has no script and fetches nothing."""

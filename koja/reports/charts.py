@@ -1,4 +1,4 @@
-"""The geometry of a chart. `templates/parts.html` draws it."""
+"""Work out a chart's axes and coordinates, which `templates/parts.html` then draws."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,7 @@ from koja.system.display import printed
 LEFT, RIGHT, TOP, BOTTOM = 46, 348, 8, 176
 _MAX_POINTS = 300
 _MAX_CATEGORY_CHARACTERS = 48
-_LOG_SPAN = 30
-"""Positive values get a logarithmic axis if the greatest is this many times the least, and most are small."""
+_LOG_SPAN = 30  # An axis is logarithmic if its greatest value is this many times its least, and most values are small.
 
 
 class Series(NamedTuple):
@@ -24,6 +23,8 @@ class Series(NamedTuple):
 
 @dataclass
 class Axis:
+    """Maps the values from `low` to `high` onto the coordinates from `start` to `end`."""
+
     low: float
     high: float
     start: float
@@ -34,8 +35,8 @@ class Axis:
     @classmethod
     def over(cls, values: Sequence[Any], start: float, end: float, *, may_be_log: bool = True) -> Self:
         if not all(map(is_number, values)):
-            names = [*dict.fromkeys(map(printed, values))]
-            return cls(-0.5, len(names) - 0.5, start, end, categories=sorted(names))
+            names = sorted(set(map(printed, values)))
+            return cls(-0.5, len(names) - 0.5, start, end, categories=names)
         low, high = min(values), max(values)
         if is_log := may_be_log and low > 0 and high >= _LOG_SPAN * low and median(values) < high / 3:
             low, high = math.log10(low), math.log10(high)
@@ -43,24 +44,27 @@ class Axis:
         return cls(low - margin, high + margin, start, end, is_log)
 
     def place(self, value: Any) -> float:
-        value = (
-            self.categories.index(printed(value)) if self.categories else math.log10(value) if self.is_log else value
-        )
+        if self.categories:
+            value = self.categories.index(printed(value))
+        elif self.is_log:
+            value = math.log10(value)
         return round(self.start + (self.end - self.start) * (value - self.low) / (self.high - self.low), 1)
 
     def labels(self) -> list[tuple[float, str]]:
         if self.categories:
             room = max(2, _MAX_CATEGORY_CHARACTERS // len(self.categories))
-            return [(self.place(own), own if len(own) <= room else f"…{own[1 - room :]}") for own in self.categories]
+            return [
+                (self.place(name), name if len(name) <= room else f"…{name[1 - room :]}") for name in self.categories
+            ]
         if self.is_log:
             powers = range(math.floor(self.low), math.ceil(self.high), 1 + int(self.high - self.low) // 5)
-            values = [own * 10.0**power for power in powers for own in ((1, 3) if len(powers) < 4 else (1,))]
-            values = [own for own in values if self.low <= math.log10(own) <= self.high]
+            values = [digit * 10.0**power for power in powers for digit in ((1, 3) if len(powers) < 4 else (1,))]
+            values = [value for value in values if self.low <= math.log10(value) <= self.high]
         else:
             unit = 10 ** math.floor(math.log10((self.high - self.low) / 5))
-            step = next(unit * own for own in (1, 2, 5, 10) if (self.high - self.low) / (unit * own) <= 5.5)
-            values = [step * own for own in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
-        return [(self.place(value), _short(value)) for value in values]
+            step = next(unit * digit for digit in (1, 2, 5, 10) if (self.high - self.low) / (unit * digit) <= 5.5)
+            values = [step * count for count in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+        return [(self.place(value), _abbreviated(value)) for value in values]
 
 
 @dataclass
@@ -68,11 +72,10 @@ class Chart:
     title: str
     series: Sequence[Series]
     is_scatter: bool = False
-    marks: Sequence[int] = ()
-    """Ticks at which a run was resumed."""
+    marks: Sequence[int] = ()  # the ticks at which a run was resumed
 
     def __post_init__(self) -> None:
-        xs, ys = zip(*(point for own in self.series for point in own.points), strict=True)
+        xs, ys = zip(*(point for series in self.series for point in series.points), strict=True)
         self.x = Axis.over([*xs, *self.marks], LEFT, RIGHT, may_be_log=self.is_scatter)
         self.y = Axis.over(ys, BOTTOM, TOP)
 
@@ -83,7 +86,7 @@ class Chart:
 
 
 def curves(rows: Sequence[dict[str, Any]]) -> dict[str, list[tuple[int, float]]]:
-    """Of `metrics.jsonl`: each metric's defined values by tick."""
+    """Turn the rows of `metrics.jsonl` into (tick, value) points for each metric, leaving out undefined values."""
     found: dict[str, list[tuple[int, float]]] = {}
     for row in rows:
         for name, value in row.items():
@@ -107,6 +110,7 @@ def _thinned(points: Sequence[tuple[Any, float]]) -> Sequence[tuple[Any, float]]
     return [points[index] for index in sorted(kept)]
 
 
-def _short(value: float) -> str:
-    size, suffix = next((own for own in ((1e9, "G"), (1e6, "M"), (1e3, "k")) if 1e12 > abs(value) >= own[0]), (1, ""))
+def _abbreviated(value: float) -> str:
+    units = (1e9, "G"), (1e6, "M"), (1e3, "k")
+    size, suffix = next((unit for unit in units if unit[0] <= abs(value) < 1e12), (1, ""))
     return f"{value / size:.4g}{suffix}".replace("e-0", "e-")

@@ -1,7 +1,7 @@
-"""Gather what a page shows, and write it."""
+"""Gather what the report of a run or a sweep shows, and write the page."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -23,16 +23,14 @@ _COLOURS, _MAX_CURVES, _MAX_CHARTS = 6, 60, 6
 
 
 def write_run_report(run: Run, summary: dict[str, Any] | None = None) -> Path:
-    summary, found = summary or current_summary(run), curves(run.metrics())
-    listed = Listed(run, summary, {})
+    listed, points = Listed(run, summary or current_summary(run), {}), curves(run.metrics())
 
     def content() -> dict[str, Any]:
-        resumes = [tick for tick in summary.get("resumed_at", []) if tick]
+        resumes = [tick for tick in listed.summary.get("resumed_at", []) if tick]
         return {
-            "title": run.path.name,
             "run": listed,
             "resumes": resumes,
-            "charts": [Chart(name, [Series(name, found[name])], marks=resumes) for name in _in_order(found, listed)],
+            "charts": [Chart(name, [Series(name, points[name])], marks=resumes) for name in _in_order(points, listed)],
             "view": read_versioned_json(run.view_file)["sections"] if run.view_file.is_file() else [],
             "config": to_yaml(run.config()),
         }
@@ -41,7 +39,7 @@ def write_run_report(run: Run, summary: dict[str, Any] | None = None) -> Path:
 
 
 def refresh_run_report(run: Run) -> None:
-    """For the process that holds the run's lock. A report that cannot be written is no reason to stop."""
+    """Rewrite the report of a run whose lock this process holds. A failure is ignored, so that training goes on."""
     with suppress(KojaError):
         write_run_report(run, run.summary())
 
@@ -49,52 +47,43 @@ def refresh_run_report(run: Run) -> None:
 def write_sweep_report(folder: Path) -> Path:
     if not (runs := listed_runs(folder)):
         raise InputError(f"There are no runs under {folder}.")
-
-    def content() -> dict[str, Any]:
-        names = {own.run.path: own.run.path.relative_to(folder.absolute()).as_posix() for own in runs}
-        styles = {own.run.path: f"c{place}" if place < _COLOURS else "rest" for place, own in enumerate(runs)}
-        found = {own.run.path: curves(own.run.metrics()) for own in reversed(runs[:_MAX_CURVES])}  # the best on top
-        metrics = _in_order({name: None for own in found.values() for name in own}, runs[0])
-        validated = [name for name in metrics if name.startswith("val/")][: _MAX_CHARTS - 2]
-        scored = [
-            own for own in reversed(runs) if own.is_finished and own.value is not None and own.metric == runs[0].metric
-        ]
-        keys = shown_keys(runs)
-        return {
-            "title": folder.absolute().name,
-            "runs": [(own, names[own.run.path], styles[own.run.path]) for own in runs],
-            "keys": keys,
-            "groups": over_seeds(runs),
-            "best_command": best_command(folder, runs[0]),
-            "charts": [
-                Chart(
-                    name, [Series(names[path], own[name], styles[path]) for path, own in found.items() if name in own]
-                )
-                for name in validated + [name for name in metrics if not name.startswith("val/")][:2]
-            ],
-            "scatters": [
-                Chart(
-                    key.removeprefix("choices."),
-                    [
-                        Series(names[own.run.path], [(own.differs[key], own.value or 0)], styles[own.run.path])
-                        for own in scored
-                    ],
-                    is_scatter=True,
-                )
-                for key in (keys if scored else ())
-            ],
-        }
-
-    return _write(folder, "sweep.html", content)
+    return _write(folder, "sweep.html", lambda: _sweep_content(folder, runs))
 
 
-def _in_order(metrics: dict[str, Any], run: Listed) -> list[str]:
+def _sweep_content(folder: Path, runs: list[Listed]) -> dict[str, Any]:
+    best, keys, rows = runs[0], shown_keys(runs), []
+    lines: dict[str, list[Series]] = {}
+    dots: dict[str, list[Series]] = {}
+    for rank, listed in reversed(list(enumerate(runs))):  # the best is drawn last, and so lies on top
+        name = listed.run.path.relative_to(folder.absolute()).as_posix()
+        style = f"c{rank}" if rank < _COLOURS else "rest"
+        rows.append((listed, name, style))
+        if rank < _MAX_CURVES:
+            for metric, points in curves(listed.run.metrics()).items():
+                lines.setdefault(metric, []).append(Series(name, points, style))
+        if listed.is_finished and listed.value is not None and listed.metric == best.metric:
+            for key in keys:
+                dots.setdefault(key, []).append(Series(name, [(listed.differs[key], listed.value)], style))
+    validation = [metric for metric in _in_order(lines, best) if metric.startswith("val/")]
+    training = [metric for metric in _in_order(lines, best) if metric not in validation]
+    return {
+        "runs": rows[::-1],
+        "keys": keys,
+        "groups": over_seeds(runs),
+        "best_command": best_command(folder, best),
+        "charts": [Chart(metric, lines[metric]) for metric in validation[: _MAX_CHARTS - 2] + training[:2]],
+        "scatters": [Chart(key.removeprefix("choices."), series, is_scatter=True) for key, series in dots.items()],
+    }
+
+
+def _in_order(metrics: Iterable[str], run: Listed) -> list[str]:
+    """Put the main metric first, and then those of validation. Within each group, losses come first."""
     return sorted(metrics, key=lambda name: (name != run.metric, not name.startswith("val/"), "loss" not in name))
 
 
 def _write(folder: Path, template: str, content: Callable[[], dict[str, Any]]) -> Path:
     try:
-        page = _environment().get_template(template).render(content())
+        page = _environment().get_template(template).render(content(), title=folder.absolute().name)
     except (jinja2.TemplateError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
         raise InputError(f"{folder} holds a summary or a view that koja did not write: {error}.") from error
     write_text(folder / REPORT, page)
@@ -105,10 +94,6 @@ def _write(folder: Path, template: str, content: Callable[[], dict[str, Any]]) -
 def _environment() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {
-        "printed": printed,
-        "seconds": printed_seconds,
-        "link": lambda name: quote(os.fsencode(name)),
-    }
-    environment.globals |= {"frame": charts, "lay_out": trees.lay_out}
+    environment.filters.update(printed=printed, seconds=printed_seconds, link=lambda name: quote(os.fsencode(name)))
+    environment.globals.update(frame=charts, lay_out=trees.lay_out)
     return environment

@@ -1,4 +1,4 @@
-"""The geometry of a dependency tree: words on a line, and arcs above them, the shortest lowest."""
+"""Lay out a dependency tree for drawing: the words on a line, and the arcs above them, with the shortest lowest."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,10 +12,10 @@ _LEVEL, _WORD_HEIGHT = 20, 40
 
 
 def lay_out(stored: Sequence[Sequence[Any]]) -> dict[str, Any]:
-    nodes = [Node(*own) for own in stored]
-    widths = [max(8 * cell_len(own.form), 7 * len(own.tag), 7 * len(own.label), 40) + 14 for own in nodes]
+    nodes = [Node(*fields) for fields in stored]
+    widths = [max(8 * cell_len(node.form), 7 * len(node.tag), 7 * len(node.label), 40) + 14 for node in nodes]
     centres = [end - width / 2 for end, width in zip(accumulate(widths), widths, strict=True)]
-    spans = {place: sorted((place, own.head - 1)) for place, own in enumerate(nodes) if own.head}
+    spans = {place: sorted((place, node.head - 1)) for place, node in enumerate(nodes) if node.head}
     levels: dict[int, int] = {}
     for place, (first, last) in sorted(spans.items(), key=lambda item: item[1][1] - item[1][0]):
         below = (level for other, level in levels.items() if spans[other][0] < last and first < spans[other][1])

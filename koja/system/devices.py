@@ -1,4 +1,4 @@
-"""Reading a GPU's tensor makes the host wait for every queued kernel, so a step takes routes that need not read."""
+"""Help a step avoid waiting for the GPU. Reading a GPU's tensor makes the host wait for every queued kernel."""
 
 from collections.abc import Sequence
 
@@ -9,12 +9,12 @@ _READ_FREELY = ("cpu",)
 
 
 def is_free_to_read(place: Tensor | torch.device) -> bool:
-    """Whether values there can be read without waiting. If so, work may follow them, as by skipping padding."""
+    """Tell whether the host can read values there without waiting. If so, code may branch on them, to skip padding."""
     return (place.device if isinstance(place, Tensor) else place).type in _READ_FREELY
 
 
 def send(values: Tensor | Sequence[float], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """From the host, without waiting. `torch.tensor(values, device=device)` would wait."""
+    """Copy values from the host to `device` without waiting for it, as `torch.tensor(values, device=device)` would."""
     tensor = torch.as_tensor(values, dtype=dtype)
     if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()

@@ -1,4 +1,4 @@
-"""Paths and commands as a user types them, and as a message should give them back."""
+"""Read paths as a user types them, and format paths, commands and values for messages."""
 
 import os
 import shlex
@@ -8,18 +8,18 @@ from pathlib import Path
 
 
 def short(path: Path) -> Path:
-    """Relative to the current folder if it lies within it, unless that would read as the word `last`."""
+    """Make a path relative to the current folder if it lies within it, unless it would then read as the word `last`."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) and path != Path.cwd() / "last" else path
 
 
 def command(*arguments: object) -> str:
-    """`koja ARGUMENTS`, by its path where this environment is not activated, as under `make train`."""
-    own = Path(sys.executable).with_name("koja")
+    """Write `koja ARGUMENTS` for the user to run. If this environment is not activated, give the program's path."""
+    script = Path(sys.executable).with_name("koja")
     found = shutil.which("koja")
-    if found is not None and Path(found).parent == own.parent:
+    if found is not None and Path(found).parent == script.parent:
         program = ["koja"]
-    elif own.exists():
-        program = [str(own if short(own).name == str(short(own)) else short(own))]
+    elif script.exists():
+        program = [str(script if short(script).name == str(short(script)) else short(script))]
     else:
         program = [sys.executable, "-m", "koja"]
     # shlex would quote Hangul and kana too, which no shell needs.
@@ -27,12 +27,12 @@ def command(*arguments: object) -> str:
 
 
 def expand(path: str | os.PathLike[str]) -> Path:
-    """Unlike `Path.expanduser`, leaves a name such as `~$people.csv` as it is."""
+    """Expand a leading `~`. Unlike `Path.expanduser`, this leaves a name such as `~$people.csv` as it is."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def printable(text: str) -> str:
-    """With control characters escaped, so that a user's text cannot steer a terminal."""
+    """Escape control characters, so that a user's text cannot control the terminal."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

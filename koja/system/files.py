@@ -1,4 +1,4 @@
-"""Writes that a kill or a full disk cannot leave half done: write beside the target, sync, rename."""
+"""Write files so that a kill or a full disk cannot leave them half done: write beside the target, sync, and rename."""
 
 import ctypes
 import os
@@ -31,7 +31,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[IO[bytes]]:
-    """A file that appears at `path` whole or not at all. One writer at a time: the caller holds a lock."""
+    """Yield a file that then appears at `path` whole or not at all. The caller must be its only writer."""
     partial = _partial(path)
     with writing(path):
         try:
@@ -54,7 +54,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """An empty folder to fill, which then takes the place of `path`. One writer at a time."""
+    """Yield an empty folder to fill, which then replaces `path`. The caller must be its only writer."""
     partial = _partial(path)
     with writing(path):
         try:
@@ -66,7 +66,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
             if not os.path.lexists(path):
                 partial.rename(path)
             elif not _exchange(partial, path):
-                # No swap on this filesystem: for an instant there is no folder, but never a mixed one.
+                # This filesystem cannot swap, so for an instant there is no folder. There is never a mixed one.
                 old = path.with_name(f".{path.name}.old")
                 _remove(old)
                 path.rename(old)
@@ -104,5 +104,6 @@ def _sync(path: Path) -> None:
 
 
 def _exchange(first: Path, second: Path) -> bool:
+    """Swap two paths atomically, and return whether the system could."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0

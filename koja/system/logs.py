@@ -15,12 +15,12 @@ class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         with suppress(OSError):  # a closed terminal or pipe must not stop a run
-            # Looked up each time, since the progress bar swaps sys.stderr to keep itself at the bottom.
+            # sys.stderr is looked up each time, because the progress bar replaces it to stay at the bottom.
             print(f"{self.label}{prefix}{self.format(record)}\n", end="", file=sys.stderr, flush=True)
 
 
 class _RunLog(logging.Handler):
-    """Holds its lines back until there is a folder: a refused config creates none."""
+    """Writes to train.log. It holds lines back until the run has a folder, because a refused config creates none."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -50,13 +50,13 @@ def start() -> None:
 
 
 def start_afresh(label: str) -> None:
-    """For a sweep's job, whose log is not the sweep's. `label` tells its lines from those of jobs beside it."""
+    """Begin a sweep job's log without the sweep's lines. `label` tells its output from that of other jobs."""
     _run_log.pending.clear()
     _console.label = f"[{label}] " if label else ""
 
 
 def keep_quiet() -> None:
-    """For ranks other than 0, which would repeat what it says."""
+    """Show only errors. This is for ranks other than 0, which would repeat what rank 0 says."""
     _console.setLevel(logging.ERROR)
     logging.getLogger().removeHandler(_run_log)
 

@@ -1,7 +1,6 @@
-"""Copies of `metrics.jsonl` for TensorBoard, Weights & Biases and MLflow, on the tick axis.
+"""Copy `metrics.jsonl` to TensorBoard, Weights & Biases and MLflow, with ticks as their steps.
 
-The file is the truth. On every start a tracker says how far its copy goes, and is given the rows after that, so a kill
-neither loses nor repeats one.
+At every start a tracker says how far its copy goes, and is given the later rows, so a kill loses and repeats none.
 """
 
 import logging
@@ -19,9 +18,8 @@ from koja.errors import InputError
 from koja.runs.folder import Run
 
 log = logging.getLogger(__name__)
+# These must match the extras in pyproject.toml.
 REQUIREMENTS = {"tensorboard": "tensorboard>=2.19", "wandb": "wandb>=0.21", "mlflow": "mlflow-skinny>=3"}
-"""The extras of pyproject.toml."""
-SERVICES = tuple(REQUIREMENTS)
 
 
 class Tracker(Protocol):
@@ -32,22 +30,19 @@ class Tracker(Protocol):
 
 
 def check_installed(settings: dict[str, Any]) -> None:
-    if missing := [service for service in SERVICES if settings.get(service) and not _is_installed(service)]:
-        # Never `koja-train[extra]`: pip would look that name up in an index, where it is not ours.
-        requirements = shlex.join(REQUIREMENTS[service] for service in missing)
-        raise InputError(
-            f"A logger needs an extra ({', '.join(missing)}). Install it with:\n  {_installer()} {requirements}"
-        )
+    if missing := [service for service in REQUIREMENTS if settings.get(service) and not _is_installed(service)]:
+        # Do not suggest `koja-train[extra]`: pip would look that name up in an index, where it is not ours.
+        install = f"{_install_command()} {shlex.join(REQUIREMENTS[service] for service in missing)}"
+        raise InputError(f"A logger needs an extra ({', '.join(missing)}). Install it with:\n  {install}")
 
 
 def _is_installed(module: str) -> bool:
-    """A mere folder of that name, such as the `wandb/` of some logs, has a spec but no origin."""
-    spec = find_spec(module)
-    return spec is not None and spec.origin is not None
+    """Tell whether a module can be imported. A mere folder, such as a `wandb/` of logs, has a spec but no origin."""
+    return (spec := find_spec(module)) is not None and spec.origin is not None
 
 
-def _installer() -> str:
-    """For this very environment, active or not. One that uv made has no pip."""
+def _install_command() -> str:
+    """Return the command that installs into this environment, active or not. One that uv made has no pip."""
     python = shlex.quote(sys.executable)
     if _is_installed("pip"):
         return f"{python} -m pip install"
@@ -57,36 +52,35 @@ def _installer() -> str:
 
 
 class Trackers:
-    """One that fails is dropped with a warning, and catches up at the next start."""
+    """Sends metrics to the chosen trackers. One that fails is dropped with a warning, and catches up on resume."""
 
     def __init__(self, run: Run, config: dict[str, Any]) -> None:
         self._open: dict[str, Tracker] = {}
-        if not (services := [service for service in SERVICES if config["logger"].get(service)]):
+        if not (services := [service for service in REQUIREMENTS if config["logger"].get(service)]):
             return
         run.update_summary(id=(id := str(run.summary().get("id") or uuid.uuid4().hex)))
         for service in services:
-            with self._forgiving(service):
+            with self._dropping_on_error(service):
                 self._open[service] = import_module(f"{__name__}.{service}").Tracker(run, id, config)
         for row in run.metrics():
             self.log(row)
 
     def log(self, row: dict[str, Any]) -> None:
+        values = {key: value for key, value in row.items() if key != "tick" and value is not None}
         for service, tracker in [*self._open.items()]:
             if row["tick"] > tracker.last_tick:
-                with self._forgiving(service):
-                    tracker.log(
-                        row["tick"], {key: own for key, own in row.items() if key != "tick" and own is not None}
-                    )
+                with self._dropping_on_error(service):
+                    tracker.log(row["tick"], values)
 
     def close(self, status: str) -> None:
         for service, tracker in [*self._open.items()]:
-            with self._forgiving(service):
+            with self._dropping_on_error(service):
                 tracker.close(status)
 
     @contextmanager
-    def _forgiving(self, service: str) -> Iterator[None]:
+    def _dropping_on_error(self, service: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # each service has errors of its own, and a network
+        except Exception as error:  # each service raises its own kinds of error, and those of the network
             self._open.pop(service, None)
             log.warning("Logging to %s has stopped, and training goes on: %s: %s", service, type(error).__name__, error)

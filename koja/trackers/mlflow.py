@@ -1,3 +1,5 @@
+"""Log to MLflow. The store is MLFLOW_TRACKING_URI, or else `mlflow.db` beside the run's folder."""
+
 import os
 import re
 import time
@@ -17,8 +19,6 @@ _MAX_PARAMETER_CHARACTERS = 500
 
 
 class Tracker:
-    """The store is MLFLOW_TRACKING_URI, or else `mlflow.db` beside the run's folder."""
-
     def __init__(self, run: Run, id: str, config: dict[str, Any]) -> None:
         beside, name = run.path.parent, str(config["logger"]["mlflow"].get("experiment"))
         chosen = os.environ.get("MLFLOW_TRACKING_URI")
@@ -26,28 +26,28 @@ class Tracker:
         local = URL.create("sqlite", database=str(beside / "mlflow.db")).render_as_string()
         with FileLock(beside / ".mlflow.lock"):  # a sweep's jobs would race to make the tables
             self._client = MlflowClient(chosen or local)
-            with suppress(MlflowException):  # it is there already
+            with suppress(MlflowException):  # the experiment exists already
                 self._client.create_experiment(name, None if chosen else (beside / "mlflow-artifacts").as_uri())
         experiment = self._client.get_experiment_by_name(name).experiment_id
-        if found := self._client.search_runs([experiment], f"tags.koja_id = '{_plain(id)}'"):
-            own = found[0]
-            self._client.update_run(own.info.run_id, "RUNNING")
+        if found := self._client.search_runs([experiment], f"tags.koja_id = '{_sanitised(id)}'"):
+            tracked = found[0]
+            self._client.update_run(tracked.info.run_id, "RUNNING")
         else:
-            own = self._client.create_run(experiment, tags={"koja_id": _plain(id)}, run_name=run.path.name)
-        self._id = own.info.run_id
-        values = {_plain(key): str(value)[:_MAX_PARAMETER_CHARACTERS] for key, value in flatten(config).items()}
-        new = [Param(key, value) for key, value in values.items() if key not in own.data.params]
+            tracked = self._client.create_run(experiment, tags={"koja_id": _sanitised(id)}, run_name=run.path.name)
+        self._id = tracked.info.run_id
+        values = {_sanitised(key): str(value)[:_MAX_PARAMETER_CHARACTERS] for key, value in flatten(config).items()}
+        new = [Param(key, value) for key, value in values.items() if key not in tracked.data.params]
         self._client.log_batch(self._id, params=new)
-        self.last_tick = int(own.data.metrics.get("tick", -1))
+        self.last_tick = int(tracked.data.metrics.get("tick", -1))
 
     def log(self, tick: int, values: dict[str, float]) -> None:
         now = round(1000 * time.time())
-        metrics = [Metric(_plain(name), value, now, tick) for name, value in {**values, "tick": tick}.items()]
+        metrics = [Metric(_sanitised(name), value, now, tick) for name, value in {**values, "tick": tick}.items()]
         self._client.log_batch(self._id, metrics)
 
     def close(self, status: str) -> None:
         self._client.set_terminated(self._id, _STATUSES[status])
 
 
-def _plain(name: str) -> str:
+def _sanitised(name: str) -> str:
     return re.sub(r"[^\w./ -]", "_", name)

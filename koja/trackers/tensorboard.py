@@ -1,3 +1,5 @@
+"""Log to TensorBoard. Each start writes all events anew, which is simpler than finding where a kill cut them off."""
+
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
@@ -7,8 +9,6 @@ from koja.runs.folder import Run
 
 
 class Tracker:
-    """Writes its events anew on each start, which is simpler than to find where a kill cut them."""
-
     last_tick = -1
 
     def __init__(self, run: Run, id: str, config: dict[str, Any]) -> None:
@@ -16,7 +16,7 @@ class Tracker:
             raise InputError(f"{folder} is a link.")
         for file in folder.glob("events.out.tfevents.*"):
             file.unlink()
-        self._writer = SummaryWriter(str(folder), purge_step=0, flush_secs=10)  # the purge is for a running viewer
+        self._writer = SummaryWriter(str(folder), purge_step=0, flush_secs=10)  # an open viewer drops the old events
 
     def log(self, tick: int, values: dict[str, float]) -> None:
         for name, value in values.items():

@@ -1,3 +1,5 @@
+"""Log to Weights & Biases. Offline it cannot resume, so each start then writes the whole history under the same id."""
+
 from typing import Any
 
 import wandb
@@ -6,8 +8,6 @@ from koja.runs.folder import Run
 
 
 class Tracker:
-    """Offline, wandb cannot resume: each start then writes the whole history, under the same id."""
-
     def __init__(self, run: Run, id: str, config: dict[str, Any]) -> None:
         self._run = wandb.init(
             project=config["logger"]["wandb"].get("project"),

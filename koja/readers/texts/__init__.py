@@ -1,1 +1,1 @@
-"""`TextDataset`: sources, the selection among their rows, and the dataset itself."""
+"""The parts of `TextDataset`: its sources, the selection among their rows, and the dataset itself."""

@@ -1,4 +1,4 @@
-"""Selected texts as a `datasets` data set: in memory, mapped from the cache, or read anew on every pass."""
+"""Turn selected texts into a `datasets` data set that is in memory, mapped from the cache, or read on every pass."""
 
 import json
 import logging
@@ -49,7 +49,7 @@ def streamed(source: Files | Hub, selection: Selection, max_unusable_share: floa
 
 
 def check(rejects: Rejects, max_unusable_share: float, setting: str) -> None:
-    """Having no texts is for the caller to judge."""
+    """Stop if too many rows are unusable. A source that is empty or all blank is left for the caller to judge."""
     if rejects.count > rejects.counts.get(BLANK, 0):
         rejects.check(max_unusable_share, setting, chosen=(BLANK,))
 

@@ -1,4 +1,4 @@
-"""Texts from files or the Hugging Face Hub, the same whatever they were saved as. Needs neither Hydra nor a run."""
+"""Read texts from files or the Hugging Face Hub, alike in every format. This needs neither Hydra nor a run."""
 
 import logging
 import operator
@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from itertools import islice
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, get_args, overload
 
 import numpy as np
 
@@ -21,32 +21,28 @@ from koja.system.display import expand
 log = logging.getLogger(__name__)
 Strategy = Literal["memory", "disk", "streaming"]
 PathLike = str | os.PathLike[str]
-_STRATEGIES = ("memory", "disk", "streaming")
-_SELECTING, _DIALECT = ([field.name for field in fields(own)] for own in (Selection, Dialect))
+_STRATEGIES = get_args(Strategy)
+_SELECTING, _DIALECT = ([field.name for field in fields(options)] for options in (Selection, Dialect))
 _OPTIONS = ("strategy", "max_unusable_share", "quiet", *_SELECTING)
 _FILE_OPTIONS = ("field", "encoding", "unit", *_DIALECT)
 _TEXTS_AT_ONCE = 64
 
 
 class NotIndexedError(NotImplementedError, TypeError):
-    """A TypeError too, since `list` asks for a length and forgives only that."""
+    """A stream has no length or indices. This is also a TypeError, which `list` tolerates when it asks the length."""
 
 
 class TextDataset:
-    """Strings. Every `from_*` takes the options below.
+    """A sequence of texts, which `dataset` holds as the `datasets` column `text`. Every `from_*` takes these options.
 
     Args:
-        strategy: "memory"; "disk", which maps an Arrow file in koja's cache; or "streaming", which has no length, no
-            indices and no processing options.
-        text_field: The column of the texts, in any case.
-        drop_na: Leave out null and blank texts, which otherwise are "".
-        filters: Keep the rows that have these values in these columns.
-        limit: Keep this many: the first, or with `stratify_by` a shuffled sample in that column's proportions.
-        max_unusable_share: Of the rows. Those that cannot be read are named in `left_out`; more is an error.
-        quiet: Do not log them.
-
-    Attributes:
-        dataset: The `datasets` object, with the one column `text`.
+        strategy: "memory", "disk" (an Arrow file in koja's cache) or "streaming" (no length, indices or selection).
+        text_field: The name of the column of texts, in upper or lower case.
+        drop_na: Leave out null and blank texts, which otherwise become "".
+        filters: Keep only the rows that have these values in these columns.
+        limit: Keep this many texts: the first, or with `stratify_by` a shuffled sample in that column's proportions.
+        max_unusable_share: It is an error if a greater share of the rows cannot be read. `left_out` names such rows.
+        quiet: Do not log the rows that were left out.
     """
 
     def __init__(
@@ -77,43 +73,40 @@ class TextDataset:
     def from_huggingface(
         cls, name: PathLike, /, *, split: str = "train", streaming: bool | None = None, **options: Any
     ) -> Self:
-        """Other keywords, such as `revision`, `name` and `data_files`, go to `datasets.load_dataset`.
+        """Load a data set from the Hub. Keywords such as `revision`, `name` and `data_files` go to `load_dataset`.
 
-        `streaming=True` sets that strategy; False downloads the data even under it.
+        `streaming=True` chooses the streaming strategy. `streaming=False` downloads the data even under that strategy.
         """
-        own = {key: options.pop(key) for key in _OPTIONS if key in options}
-        own |= {"strategy": "streaming"} if streaming else {}
-        is_streamed = streaming is not False and own.get("strategy") == "streaming"
-        columns = Selection(**{key: own[key] for key in _SELECTING if key in own}).columns
-        return cls(Hub(os.fspath(name), columns, split, is_streamed, options), **own)
+        ours = {key: options.pop(key) for key in _OPTIONS if key in options}
+        ours |= {"strategy": "streaming"} if streaming else {}
+        is_streamed = streaming is not False and ours.get("strategy") == "streaming"
+        columns = Selection(**{key: ours[key] for key in _SELECTING if key in ours}).columns
+        return cls(Hub(os.fspath(name), columns, split, is_streamed, options), **ours)
 
     @classmethod
     def from_csv(cls, path: PathLike, **options: Any) -> Self:
-        """Also takes `encoding`, and as pandas does `delimiter`, `quotechar`, `quoting`, `skiprows` and `column_names`.
+        """Read a CSV file. By default its header shows whether the delimiter is a comma, tab, `;` or `|`.
 
-        By default the delimiter is a comma, tab, `;` or `|`, as the header shows.
+        This also takes `encoding`, and pandas' `delimiter`, `quotechar`, `quoting`, `skiprows` and `column_names`.
         """
         return cls._from_files([expand(path)], "csv", options)
 
     @classmethod
     def from_json(cls, path: PathLike, **options: Any) -> Self:
-        """JSON or JSON Lines. Also takes `encoding`, and `field`: the key of the list within an object."""
+        """Read JSON or JSON Lines. This also takes `encoding`, and `field`, the key of the list within an object."""
         return cls._from_files([expand(path)], "json", options)
 
     @classmethod
     def from_local(cls, path: PathLike, *, recursive: bool = True, **options: Any) -> Self:
-        """A folder of `.txt` files, or a file of a kind that its suffix names.
-
-        A `.txt` file is one text, or with `unit="line"` or `unit="passage"` several.
-        """
+        """Read a file, or a folder of `.txt` files. Each `.txt` is one text, unless `unit` is "line" or "passage"."""
         if not (found := expand(path)).exists():
             raise InputError(f"There is no file or folder {found}.")
         return cls._from_files(text_files(found, recursive=recursive) if found.is_dir() else [found], None, options)
 
     @classmethod
     def _from_files(cls, paths: Sequence[Any], kind: str | None, options: dict[str, Any]) -> Self:
-        for name in sorted(options.keys() - {*_OPTIONS, *_FILE_OPTIONS}):
-            raise InputError(f"There is no option {name}.{suggest(name, [*_OPTIONS, *_FILE_OPTIONS])}")
+        if unknown := sorted(options.keys() - {*_OPTIONS, *_FILE_OPTIONS}):
+            raise InputError(f"There is no option {unknown[0]}.{suggest(unknown[0], [*_OPTIONS, *_FILE_OPTIONS])}")
         dialect = Dialect(**{name: options.pop(name) for name in _DIALECT if name in options})
         reading = {name: options.pop(name) for name in _FILE_OPTIONS if name in options}
         return cls(Files([path.absolute() for path in paths], kind, dialect, **reading), **options)
@@ -124,12 +117,12 @@ class TextDataset:
     __iter__ = iter_items
 
     def iter_batches(self, batch_size: int) -> Iterator[list[str]]:
-        """The last may be short."""
-        size = _whole("batch_size", batch_size, at_least=1)
+        """Yield the texts in lists of `batch_size`. The last list may be shorter."""
+        size = _whole_number("batch_size", batch_size, at_least=1)
         return (batch["text"] for batch in self.dataset.iter(size))
 
     def head(self, count: int = 5) -> list[str]:
-        return [*islice(self, _whole("count", count))]
+        return [*islice(self, _whole_number("count", count))]
 
     def get_all_texts(self) -> list[str]:
         return [*self.iter_items()]
@@ -155,25 +148,25 @@ class TextDataset:
             return self._take(places[index])
         if np.ndim(index) == 0:
             return self[[index]][0]
-        for own in index:
-            if isinstance(own, bool):
+        for place in index:
+            if isinstance(place, bool):
                 raise TypeError("An index is a number, not True or False.")
-            if not -len(places) <= operator.index(own) < len(places):
-                raise IndexError(f"There is no text {own} among {len(places):,}.")
-        return self._take([places[own] for own in index])
+            if not -len(places) <= operator.index(place) < len(places):
+                raise IndexError(f"There is no text {place} among {len(places):,}.")
+        return self._take([places[place] for place in index])
 
     def get_batch(self, start: int, size: int) -> list[str]:
-        """Shorter, or empty, at the end."""
-        return self[_whole("start", start) : start + _whole("size", size)]
+        """Return `size` texts from `start` on, or as many as remain."""
+        return self[_whole_number("start", start) : start + _whole_number("size", size)]
 
     def sample(self, count: int = 5, seed: int = 0) -> list[str]:
-        """Without replacement, so at most all. The same for the same seed."""
-        return self[np.random.default_rng(seed).choice(len(self), min(_whole("count", count), len(self)), False)]
+        """Draw up to `count` texts without replacement. The same seed gives the same texts."""
+        return self[np.random.default_rng(seed).choice(len(self), min(_whole_number("count", count), len(self)), False)]
 
     def _take(self, places: Sequence[int]) -> list[str]:
         return self.dataset[list(places)]["text"] if places else []
 
 
-def _whole(name: str, value: Any, at_least: int = 0) -> int:
+def _whole_number(name: str, value: Any, at_least: int = 0) -> int:
     check_number(name, value, whole=True, at_least=at_least)
     return int(value)

@@ -1,4 +1,4 @@
-"""Which rows become texts: drop the blank, keep what the filters match, then stratify or take the first few."""
+"""Choose which rows become texts: drop blank ones, keep what the filters match, then stratify or take the first few."""
 
 import unicodedata
 from collections.abc import Iterator, Mapping
@@ -43,11 +43,11 @@ class Selection:
 
     def refuse_for_streaming(self) -> None:
         for name in ("drop_na", "filters", "limit", "stratify_by", "stratify_seed"):
-            if getattr(self, name) is not None and getattr(self, name) is not False and getattr(self, name) != {}:
+            if (value := getattr(self, name)) is not None and value is not False and value != {}:
                 raise NotImplementedError(f"A streaming dataset takes no {name}. Use strategy='disk'.")
 
     def texts(self, source: Files | Hub, rejects: Rejects) -> Iterator[tuple[str, str]]:
-        """Each with its class. Stratifying is left to `stratified`, which needs them all."""
+        """Yield each selected text with its class. Stratifying is left to `stratified`, which needs all of them."""
         kept, has_text, wanted = 0, False, [*(self.filters or {}).values()]
         with closing(source.rows(self.columns, rejects)) as rows:
             for place, (value, *others) in rows:
@@ -55,7 +55,7 @@ class Selection:
                 if kept == self.limit and self.stratify_by is None:
                     if has_text:
                         return
-                    continue  # only the end of the file shows that it lacks the column
+                    continue  # read on, since only the end of the file shows whether it lacks the column
                 rejects.total += 1
                 if (text := _as_text(value)) is None:
                     rejects.add("a value that is not text", place, value)
@@ -67,7 +67,7 @@ class Selection:
 
 
 def stratified(classes: np.ndarray, limit: int | None, seed: int | None) -> np.ndarray:
-    """`classes` are numbered by first appearance, which so decides ties between remainders."""
+    """Draw indices in the classes' proportions. Classes are numbered by first appearance, which breaks ties."""
     generator, counts = np.random.default_rng(seed or 0), np.bincount(classes)
     wanted = min(limit or len(classes), len(classes))
     shares, remainders = np.divmod(counts * wanted, max(1, len(classes)))
@@ -79,7 +79,7 @@ def stratified(classes: np.ndarray, limit: int | None, seed: int | None) -> np.n
 
 
 def _as_text(value: Any) -> str | None:
-    """The same from every format: composed, with LF for line ends and no space around it. Null is empty."""
+    """Normalise a value to NFC text with LF line ends and no space around it. Null gives "", and a non-text None."""
     if isinstance(value, bytes):
         with suppress(UnicodeDecodeError):
             value = value.decode()
@@ -88,7 +88,7 @@ def _as_text(value: Any) -> str | None:
     text = str(value).lower() if isinstance(value, bool) else str(value)
     text = text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair
     text = unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n")).lstrip("\ufeff")
-    is_indented = text.startswith(("  ", "\t")) and "\n" in text.strip()  # as code is
+    is_indented = text.startswith(("  ", "\t")) and "\n" in text.strip()  # source code keeps its indentation
     return text.rstrip() if is_indented else text.strip()
 
 
@@ -97,15 +97,11 @@ def _class_of(value: Any) -> str:
 
 
 def _equals(cell: Any, wanted: Any) -> bool:
-    """A CSV's cells are text, and must match the filters that a JSON file's numbers do."""
-    text, wanted = _as_text(cell), _plain(wanted)
+    """Compare a cell with a filter's value. A CSV cell is text, and must match wherever the JSON number would."""
+    text, wanted = _as_text(cell), wanted.item() if isinstance(wanted, np.generic) else wanted
     if text is None or _as_text(wanted) is None:
         return cell == wanted
     if isinstance(wanted, int | float) and not isinstance(wanted, bool):
         with suppress(ArithmeticError):
             return Decimal(text) == Decimal(str(wanted))
     return (text.lower() if isinstance(wanted, bool) else text) == _as_text(wanted)
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value

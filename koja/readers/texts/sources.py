@@ -1,4 +1,4 @@
-"""Where texts come from. Each source gives the same rows: the text first, then any column that selects it."""
+"""The sources of texts. Each gives rows of the same form: the text first, and then the columns that select it."""
 
 import io
 import os
@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from koja.data.cache import file_digest
 from koja.data.rejects import Rejects
@@ -25,8 +25,9 @@ KINDS = {
     ".txt": "txt",
 }
 Unit = Literal["file", "line", "passage"]
-_UNITS = ("file", "line", "passage")
+_UNITS = get_args(Unit)
 _PASSAGE_CHARACTERS = 8000
+_LOADING_ONLY_OPTIONS = ("num_proc", "keep_in_memory", "verification_mode", "save_infos")
 _USUAL_DIALECT = Dialect()
 _LONG_LINE = 4 * _PASSAGE_CHARACTERS
 _PIECE = rf"(?s).{{1,{_PASSAGE_CHARACTERS}}}\S{{0,100}}"
@@ -35,14 +36,12 @@ _PIECE = rf"(?s).{{1,{_PASSAGE_CHARACTERS}}}\S{{0,100}}"
 @dataclass
 class Files:
     paths: Sequence[Path]
-    kind: str | None = None
-    """By default each file's suffix says."""
+    kind: str | None = None  # by default it follows from each file's suffix
     dialect: Dialect = _USUAL_DIALECT
     field: str | None = None
     encoding: str | None = None
     unit: Unit = "file"
-    setting: str = "encoding"
-    """What an error calls `encoding`."""
+    setting: str = "encoding"  # the name that error messages give to `encoding`
 
     def __post_init__(self) -> None:
         check_encoding(self.setting, self.encoding)
@@ -56,7 +55,7 @@ class Files:
 
     @property
     def name(self) -> str:
-        return str(self.paths[0]) + f" and {len(self.paths) - 1:,} more" * (len(self.paths) > 1)
+        return f"{self.paths[0]} and {len(self.paths) - 1:,} more" if len(self.paths) > 1 else str(self.paths[0])
 
     def key(self) -> list[Any]:
         files = [(str(path), file_digest(path)) for path in self.paths]
@@ -89,7 +88,7 @@ class Files:
 
 @dataclass
 class Hub:
-    """A data set on the Hugging Face Hub, or a folder laid out like one. `options` are `load_dataset`'s."""
+    """A data set on the Hugging Face Hub, or a folder laid out like one. `options` go to `load_dataset`."""
 
     name: str
     columns: Sequence[str]
@@ -103,8 +102,9 @@ class Hub:
 
         try:
             options = self.options
-            builder = datasets.load_dataset_builder(self.name, **_builder_options(options))
-            if builder.name == "csv":  # or pandas would make null of NA, and 7 of 007
+            builder_options = {name: value for name, value in options.items() if name not in _LOADING_ONLY_OPTIONS}
+            builder = datasets.load_dataset_builder(self.name, **builder_options)
+            if builder.name == "csv":  # otherwise pandas would read NA as null, and 007 as 7
                 names = (change(name) for name in self.columns for change in (str, str.lower, str.title, str.upper))
                 options = {"na_filter": False, "converters": dict.fromkeys(names, str)} | options
             return datasets.load_dataset(self.name, split=self.split, streaming=self.streaming, **options)
@@ -129,33 +129,27 @@ def text_files(folder: Path, *, recursive: bool = True) -> list[Path]:
 
 
 def files_below(folder: Path, *, recursive: bool = True, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Sorted, through links, and without hidden ones, koja's own, or any in the resolved folders `above`."""
+    """Yield the regular files that `walk` finds, except those within the resolved folders in `above`."""
     for path in walk(folder, is_litter=lambda name: name.startswith("~$"), recursive=recursive):
         between = path.parents[: len(path.parts) - len(folder.parts) - 1] if above else ()
-        if os.path.isfile(path) and not any(own.resolve() in above for own in between):  # noqa: PTH113 (never raises)
+        if os.path.isfile(path) and not any(parent.resolve() in above for parent in between):  # noqa: PTH113 (never raises)
             yield path
 
 
-def _builder_options(options: dict[str, Any]) -> dict[str, Any]:
-    loading_only = ("num_proc", "keep_in_memory", "verification_mode", "save_infos")
-    return {name: value for name, value in options.items() if name not in loading_only}
-
-
 def _units(path: Path, lines: Iterable[str], unit: Unit) -> Iterator[tuple[int, str]]:
-    """A passage is whole lines of a few thousand characters. Blank lines alone are no line and no passage."""
+    """Group lines into numbered texts. A passage has a few thousand characters, and no line or passage is blank."""
     enough = {"line": 1, "passage": _PASSAGE_CHARACTERS}.get(unit)
     held, first, size = io.StringIO(), 1, 0
     for number, line in enumerate(lines, 1):
-        if unit == "passage" and len(line) > _LONG_LINE:  # a tokenizer needs a hundred times a text's size
+        if unit == "passage" and len(line) > _LONG_LINE:  # tokenising takes 100 times a text's size in memory
             *pieces, line = re.findall(_PIECE, line)
             yield first, held.getvalue() + pieces[0]
             yield from ((number, piece) for piece in pieces[1:])
             held, first, size = io.StringIO(), number, 0
         if held.tell() + len(line) > MAX_RECORD_CHARACTERS:
-            hint = " Read it with unit='passage'." * (unit == "file")
-            raise InputError(
-                f"{path}, line {first}: a text may have at most {MAX_RECORD_CHARACTERS:,} characters.{hint}"
-            )
+            hint = " Read it with unit='passage'." if unit == "file" else ""
+            limit = f"{MAX_RECORD_CHARACTERS:,} characters"
+            raise InputError(f"{path}, line {first}: a text may have at most {limit}.{hint}")
         held.write(f"{line}\n")
         size += len(line.strip())
         if enough is not None and size >= enough:
