@@ -7,7 +7,7 @@ from torch import nn
 
 from koja.errors import InputError
 
-_SUGGESTIONS = 3
+_MAX_SUGGESTIONS = 3
 
 
 def layer_names(model: nn.Module) -> list[str]:
@@ -24,7 +24,7 @@ def find_layer(model: nn.Module, layer: str | int) -> tuple[str, nn.Module]:
     layers = dict(model.named_modules(remove_duplicate=False))
     if layer not in layers:
         endings = [name for name in layers if name.endswith(f".{layer}")]
-        nearest = endings or difflib.get_close_matches(layer, layer_names(model), _SUGGESTIONS, cutoff=0)
-        hint = f" The nearest are: {', '.join(nearest[:_SUGGESTIONS])}." if nearest else ""
+        nearest = endings or difflib.get_close_matches(layer, layer_names(model), _MAX_SUGGESTIONS, cutoff=0)
+        hint = f" The nearest are: {', '.join(nearest[:_MAX_SUGGESTIONS])}." if nearest else ""
         raise InputError(f"{type(model).__name__} has no layer {layer!r}.{hint}")
     return layer, layers[layer]

@@ -2,10 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
@@ -47,8 +46,9 @@ def has_columns(path: Path, columns: Sequence[str], encoding: str | None = None)
         return find_columns(column_names(path), columns) is not None
     for text in read_openings(path, encoding):
         if _is_json_lines(text):
-            records = (record for _, _, record in _json_records(text) if record is not None)
-            if any(find_columns(list(record), columns) is not None for record in records):
+            records = (parse_line(line) for _, line in record_lines(split_lines(text)))
+            headers = (list(record) for record in records if isinstance(record, dict))
+            if any(find_columns(header, columns) is not None for header in headers):
                 return True
         elif find_header(text, columns) is not None:
             return True
@@ -127,18 +127,13 @@ def _is_json_lines(text: str) -> bool:
     return re.match(r'\{\s*(["}]|$)', first) is not None
 
 
-def _json_records(text: str) -> Iterator[tuple[int, str, dict[str, Any] | None]]:
-    for number, line in record_lines(split_lines(text)):
-        yield number, line, record if isinstance(record := parse_line(line), dict) else None
-
-
 def _read_json_lines(path: Path, text: str, columns: Sequence[str], optional: Sequence[str]) -> Table:
     wanted = [fold(name) for name in (*columns, *optional)]
     cells: list[list[str | None]] = [[] for _ in wanted]
     lines, broken = [], []
     keys: dict[str, None] = {}
-    for number, line, record in _json_records(text):
-        if record is None:
+    for number, line in record_lines(split_lines(text)):
+        if not isinstance(record := parse_line(line), dict):
             broken.append(("not a JSON object", number, line))
             continue
         lines.append(number)

@@ -18,9 +18,9 @@ PATHS = "<paths>"
 
 
 def offered(line):
-    """With the cursor at the end of the line."""
+    """Return the candidates for a line, with the cursor at its end."""
     kind, *lines = answer("fish", ["koja", *shlex.split(line), *[""] * (line[-1:] in " ")]).splitlines()
-    return [own.partition("\t")[0] for own in lines] + [PATHS] * (kind == "paths")
+    return [row.partition("\t")[0] for row in lines] + [PATHS] * (kind == "paths")
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,8 @@ def offered(line):
         ("train data.bat", ["data.batch_size="]),
         ("train ++data.bat", ["++data.batch_size="]),
         ("train gan_", []),
+        ("train seed=1 -m data=images gan_", ["gan_loss="]),
+        ("train data=images --resolve gan_", ["gan_loss="]),
         ("train data=images gan_", ["gan_loss="]),
         ("train data=images gan_loss=w", ["gan_loss=wgan_gp"]),
         ("train -m data=images,ud gan_", ["gan_loss="]),
@@ -162,6 +164,8 @@ def type_in_bash(folder):
     [
         ("koja transl\tlas\t김민준 --a\t", "koja translate last 김민준 --age "),
         ("koja train experiment=sae\tdata.bat\t", "koja train experiment=sae_tiny data.batch_size="),
+        ("koja train data=ud checkp\t", "koja train data=ud checkpoint."),
+        ("koja train data.path=$HOME/my\t", r"koja train data.path=$HOME/my\ tables/"),
         ("~/bin/koja train data.path=my\t", r"~/bin/koja train data.path=my\ tables/"),
         ("koja train 'logger=[wandb,t\t", "koja train 'logger=[wandb,tensorboard' "),
         ("koja report l\tb\t", r"koja report lab\ runs/"),

@@ -1,4 +1,4 @@
-"""The `KEY=VALUE` arguments. Hydra is given only names of files that exist, and no value is resolved."""
+"""Complete `KEY=VALUE` arguments. Hydra is given only the names of files that exist, and no value is resolved."""
 
 import re
 from contextlib import suppress
@@ -20,7 +20,7 @@ _PATH_ENDINGS = ("path", "_dir", "file")
 def for_training(typed: list[str], word: str, config_dir: Path | None, *, is_sweep: bool) -> Offer:
     request, given = Request(config_dir=config_dir), _by_key(typed)
     key = word.partition("=")[0].lstrip("+~")
-    if "=" in word and (offer := _choices(request, key, word) or _place(key, word)):
+    if "=" in word and (offer := _choices(request, key, word) or _paths(key, word)):
         return offer
     groups, settings = {*_GROUPS}, {}
     if is_sweep or "sweep" in given:
@@ -34,15 +34,15 @@ def for_training(typed: list[str], word: str, config_dir: Path | None, *, is_swe
         config = find_run(given["resume"]).config() if "resume" in given else _composed(request, given)
         groups |= {group for group in config.pop("choices", ()) if request.options(group)}
         settings |= flatten(config)
-    return _key_or_switch(settings | dict.fromkeys(groups, "a config group"), word)
+    return _keys_or_booleans(settings | dict.fromkeys(groups, "a config group"), word)
 
 
 def for_run(run: str, word: str) -> Offer:
-    """A finished run can be given other `data.*` keys only."""
-    if "=" in word and (offer := _place(word.partition("=")[0], word)):
+    """Complete an override for a finished run, which accepts only `data.*` keys."""
+    if "=" in word and (offer := _paths(word.partition("=")[0], word)):
         return offer
     try:
-        return _key_or_switch(flatten({"data": find_run(run).config().get("data")}), word)
+        return _keys_or_booleans(flatten({"data": find_run(run).config().get("data")}), word)
     except InputError:
         return Offer()
 
@@ -57,7 +57,7 @@ def _composed(request: Request, given: dict[str, str]) -> dict[str, Any]:
         key = typed_key.lstrip("+")
         options = request.options(key.partition("@")[0]) if key != "sweep" and re.fullmatch(r"[\w/@.]+", key) else []
         if names := [name for name in value.strip("[]").split(",") if name in options]:
-            chosen = names if value.startswith("[") else names[0]  # of a sweep's `model=a,b`, the first
+            chosen = names if value.startswith("[") else names[0]  # a sweep's `model=a,b` counts as `a`
             choices.append(Override(key, chosen, "add" if typed_key != key else "set"))
     return Request(choices, request.config_dir).compose_groups()
 
@@ -68,14 +68,14 @@ def _choices(request: Request, key: str, word: str) -> Offer | None:
     return Offer(dict.fromkeys(options, "")).after(head) if options else None
 
 
-def _place(key: str, word: str) -> Offer | None:
+def _paths(key: str, word: str) -> Offer | None:
     if key in _RUN_KEYS:
         return A_RUN.after(word[: word.index("=") + 1])
     return A_PATH if key in PATH_KEYS or key.endswith(_PATH_ENDINGS) else None
 
 
-def _key_or_switch(settings: dict[str, Any], word: str) -> Offer:
-    """Keys go one level at a time, as paths do, and are described by their present value."""
+def _keys_or_booleans(settings: dict[str, Any], word: str) -> Offer:
+    """Offer keys one level at a time, each described by its present value. After `=`, offer a boolean's two values."""
     head, equals, _ = word.partition("=")
     typed = head.lstrip("+~")
     if equals:

@@ -1,13 +1,12 @@
+"""An offer is what may stand at the cursor. It is not yet filtered by what has been typed there."""
+
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class Offer:
-    """What may stand at the cursor, whether or not it begins with what has been typed."""
-
-    words: dict[str, str] = field(default_factory=dict)
-    """Each with its description."""
-    paths: bool = False
+    words: dict[str, str] = field(default_factory=dict)  # each candidate, with its description
+    paths: bool = False  # whether the shell should add file names
 
     def after(self, head: str) -> "Offer":
         return Offer({head + word: description for word, description in self.words.items()}, self.paths)
