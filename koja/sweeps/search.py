@@ -90,7 +90,7 @@ class Search:
         return job in self._pruned_at
 
     def ended(self, job: Job, code: int) -> bool:
-        """Say whether the job ended as it should. How far a pruned job got before it was stopped makes no difference."""
+        """Say whether the job ended as it should. How far a pruned job got before it stopped makes no difference."""
         if job not in self._trials or code == TIME_LIMIT_EXIT_CODE or (code > 128 and job not in self._pruned_at):
             return code == 0
         self._report_and_prune(job)
