@@ -4,7 +4,7 @@ import argparse
 
 from scripts.resume import __main__ as resume
 from scripts.running import Parts, run_parts
-from scripts.speed import pairs, rates, scale, starting
+from scripts.speed import pairs, rates, scale, spinning, starting
 from scripts.speed.jobs import JOBS, RECIPES, Jobs
 
 
@@ -25,6 +25,7 @@ def parts(arguments: argparse.Namespace) -> Parts:
         "pairs": ("Name pairs a second", lambda work: pairs.beside_tokenising(arguments.names)),
         "rates": ("Training beside a bare loop", lambda work: rates.beside_a_bare_loop(jobs, work)),
         "tweaks": ("A bare loop's rate with each tweak", lambda work: rates.tweaks(jobs, work)),
+        "spinning": ("A step's time by OpenMP's spin count", lambda work: spinning.by_spin_count(jobs, work)),
         "ranks": ("Two ranks of one thread against one", lambda work: rates.two_ranks(jobs, work)),
         "scale": ("Ten times the data", lambda work: scale.ten_times(jobs, work)),
         "lancedb": ("Ten million name rows from LanceDB", scale.ten_million_rows),
@@ -33,4 +34,4 @@ def parts(arguments: argparse.Namespace) -> Parts:
 
 
 if __name__ == "__main__":
-    run_parts("make bench ARGS=...", add_arguments, parts, on_request=["tweaks"])
+    run_parts("make bench ARGS=...", add_arguments, parts, on_request=["tweaks", "spinning"])

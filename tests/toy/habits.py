@@ -136,3 +136,16 @@ class CompilesInSetup(Regressor):
 class ForgetsToReturn(Regressor):
     def training_step(self, batch, batch_idx):
         super().training_step(batch, batch_idx)
+
+
+class DeclaresItsKeys(ToyData):
+    path_keys = ("lexicon",)
+    keys_that_may_change = ("mirror*",)
+
+    def __init__(self, lexicon=None, mirror_name="a", flavour="a", **options):
+        super().__init__(**options)
+        self.lexicon = lexicon
+
+    def setup(self, stage):
+        super().setup(stage)
+        print(self.lexicon, self.run_context.seed, self.run_context.first_step)
