@@ -30,7 +30,16 @@ def paused(paused_original, run):
 
 
 def resume(run, *overrides, trust="habits,toy_recipe", **options):
-    return koja("train", "--config-dir", TOY_CONF, f"resume={run}", *overrides, env={"KOJA_TRUST": trust}, **options)
+    return koja(
+        "train",
+        "--config-dir",
+        TOY_CONF,
+        f"resume={run}",
+        "trainer.max_time=null",
+        *overrides,
+        env={"KOJA_TRUST": trust},
+        **options,
+    )
 
 
 def test_a_declared_path_is_found_from_another_folder(paused, paused_original, tmp_path):
