@@ -278,7 +278,7 @@ def write_backbones(folder: Path) -> None:
     sizes = {"hidden_size": 8, "num_attention_heads": 2, "initializer_range": 0.3}
     text = {"vocab_size": len(tokens), "bos_token_id": 0, "eos_token_id": 0, "num_hidden_layers": 1, **sizes}
     sound = {"conv_dim": [4] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, **sizes}
-    configs = {
+    configs: dict[str, dict[str, Any]] = {
         "bert": {"intermediate_size": 8, "max_position_embeddings": 128, **text},
         "gpt2": {"n_inner": 8, "n_positions": 256, **text},
         "wav2vec2": {"intermediate_size": 8, "num_hidden_layers": 2, **sound},
