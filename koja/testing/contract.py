@@ -1,17 +1,21 @@
-"""The resume contract: whatever happens to a run on the way, it ends with the unbroken run's bytes."""
+"""Checks of the resume contract, which says that an interrupted run ends with the same bytes as an unbroken one."""
 
 import os
 import shutil
 import signal
 import sys
+import time
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
 from safetensors.torch import load_file
 
+from koja import cli
 from koja.config.compose import Request
 from koja.runs import checkpoints
 from koja.runs.folder import WEIGHTS, Run
@@ -21,14 +25,15 @@ from koja.testing.process import Process
 from koja.training.callbacks.pretrained import frozen_weights
 
 _SAVES_PER_RUN = 12
+_MORE_STEPS = "Give the run at least twenty steps and an empty folder, and leave its signals to koja."
 
 
 class ContractError(AssertionError):
-    pass
+    """A recipe broke the contract, or could not be checked."""
 
 
 def tiny_presets() -> list[str]:
-    """The names of koja's own `experiment=*_tiny`."""
+    """Return the names of koja's own `experiment=*_tiny` presets."""
     return [name for name in Request().options("experiment") if name.endswith("_tiny")]
 
 
@@ -44,7 +49,7 @@ def check_contract(
 
 
 class Contract:
-    """Trains a config several times in `folder`. It should take a few seconds, and have at least twenty steps."""
+    """Each check trains the config several times in `folder`. A run should be quick, and have at least twenty steps."""
 
     def __init__(
         self,
@@ -63,16 +68,17 @@ class Contract:
         return self._train("unbroken")
 
     def check_resume(self) -> None:
-        """Two SIGKILLs and a SIGTERM change neither the weights nor the metrics."""
+        """Check that two SIGKILLs and a SIGTERM change neither the weights nor the metrics."""
         for share, number in ((0.3, signal.SIGKILL), (0.5, signal.SIGTERM), (0.75, signal.SIGKILL)):
             self._interrupt("resumed", share, number)
-        resumed = self._train("resumed", self._frequent_saves(), fresh=True)
-        self._require_resumed(resumed)
+        frequent_saves = f"checkpoint.every_ticks={self.unbroken.summary()['ticks'] // _SAVES_PER_RUN + 1}"
+        resumed = self._train("resumed", frequent_saves, fresh=True)
+        _require_resumes(resumed, 3)
         advice = "Look for an unkeyed generator, or for state that is in no state_dict."
         _compare(self.unbroken, resumed, "Killed and resumed", advice)
 
     def check_workers(self) -> None:
-        """Loader workers, and how often the run validates, logs and saves, do not change the weights."""
+        """Check that loader workers, and how often the run validates and logs, do not change the weights."""
         ticks = self.unbroken.summary()["ticks"]
         cadences = f"validation.every_ticks={ticks // 3 + 1}", f"logger.every_ticks={ticks // 4 + 1}"
         workers = 0 if self.unbroken.config()["data"].get("num_workers") else 2
@@ -81,32 +87,29 @@ class Contract:
         _compare(self.unbroken, other, f"With {workers} workers and other intervals", advice, metrics=False)
 
     def check_ranks(self) -> None:
-        """Under `bitwise`, three ranks, then two, then one end as one process throughout does."""
+        """Check that, under `bitwise`, a run that moves from three ranks to two to one has the weights of one rank."""
         single = self._train("one-rank", "bitwise=true", "trainer.devices=1")
         self._interrupt("ranks", 0.35, signal.SIGKILL, "bitwise=true", "trainer.devices=3")
         self._interrupt("ranks", 0.7, signal.SIGTERM, "bitwise=true", "trainer.devices=2")
-        self._require_resumed(mixed := self._train("ranks", "bitwise=true", "trainer.devices=1"))
+        mixed = self._train("ranks", "bitwise=true", "trainer.devices=1")
+        _require_resumes(mixed, 2)
         advice = "Something depends on the rank, or passes from one micro-batch to the next."
         _compare(single, mixed, "On 3, 2 and 1 ranks", advice, metrics=False)
-        _compare(
-            single, self._train("three-ranks", "bitwise=true", "trainer.devices=3"), "On 3 ranks", advice, metrics=False
-        )
+        three = self._train("three-ranks", "bitwise=true", "trainer.devices=3")
+        _compare(single, three, "On 3 ranks", advice, metrics=False)
 
     def check_export(self) -> None:
-        """`model/` loads on its own, and holds the last checkpoint's weights."""
+        """Check that `model/` loads on its own, and holds the last checkpoint's weights."""
         alone = shutil.copytree(self.unbroken.model, self.folder / "model-alone", dirs_exist_ok=True)
         with mock.patch.object(sys, "path", list(sys.path)):
             Request(config_dir=self.config_dir).make_recipe_importable()
             network, _ = load_with_blueprint(alone, foreign_packages(self.unbroken.config()))
         last = checkpoints.read([*checkpoints.by_tick(self.unbroken).values()][-1])["state_dict"]
-        last |= frozen_weights(network)  # which checkpoints leave out
+        last |= frozen_weights(network)  # Checkpoints leave these out.
         for name, weight in split_state(network)[0].items():
             trained = last.get(f"network.{name}", last.get(name))
             if trained is None or not torch.equal(weight, trained.to(weight.dtype)):
                 raise ContractError(f"The exported {name} is not the last checkpoint's.")
-
-    def _frequent_saves(self) -> str:
-        return f"checkpoint.every_ticks={self.unbroken.summary()['ticks'] // _SAVES_PER_RUN + 1}"
 
     def _train(self, name: str, *overrides: str, fresh: bool = False) -> Run:
         with Process([*self.command, *overrides, f"run_dir={self.folder / name}"], fresh=fresh) as process:
@@ -115,25 +118,42 @@ class Contract:
             raise ContractError(f"`koja {' '.join(process.arguments)}` exited with {result.code}:\n{result.stderr}")
         return Run(self.folder / name)
 
-    def _interrupt(self, name: str, share: float, number: int, *overrides: str) -> None:
-        """Send a signal once `share` of the steps are logged."""
-        metrics = Run(self.folder / name).metrics_file
-        rows = share * self.unbroken.metrics_file.read_bytes().count(b"\n")
-        command = [*self.command, *overrides, self._frequent_saves(), f"run_dir={self.folder / name}"]
-        with Process(command) as process:
-            if process.wait_until(lambda: metrics.exists() and metrics.read_bytes().count(b"\n") >= rows):
+    def _interrupt(self, name: str, share: float, number: signal.Signals, *overrides: str) -> None:
+        """Signal the run's process group once `share` of its steps are logged, one step after a checkpoint."""
+        run, ticks = Run(self.folder / name), [row["tick"] for row in self.unbroken.metrics()]
+        step, log = int(share * len(ticks)), run.metrics_file
+        command = [*self.command, *overrides, f"checkpoint.every_ticks={ticks[step - 1]}", f"run_dir={run.path}"]
+        sent = self.folder / f"{name}-signalled-at-{ticks[step]}"
+        with Process(command, main=partial(_train_and_hold, ticks[step], sent)) as process:
+            if process.wait_until(lambda: log.exists() and log.read_bytes().count(b"\n") > step):
                 process.send(number, group=True)
+            sent.touch()
             result = process.wait()
-        if result.code not in (0, -signal.SIGKILL if number == signal.SIGKILL else 128 + number):
+            sent.unlink()
+        if result.code == 0:
+            raise ContractError(f"The {number.name} at tick {ticks[step]} did not stop the run. {_MORE_STEPS}")
+        if result.code != (-signal.SIGKILL if number == signal.SIGKILL else 128 + number):
             raise ContractError(f"`koja {' '.join(command)}` exited with {result.code}:\n{result.stderr}")
 
-    @staticmethod
-    def _require_resumed(run: Run) -> None:
-        summary = run.summary()
-        if not any(0 < tick < summary["ticks"] for tick in summary["resumed_at"]):
-            raise ContractError(
-                "The run ended before it could be interrupted, so nothing was checked. Give it more steps."
-            )
+
+def _train_and_hold(tick: int, sent: Path, arguments: list[str]) -> int:
+    """Train, but wait after logging `tick` until the file `sent` exists, so that a quick run cannot miss its signal."""
+    append = Run.append_metrics
+
+    def append_and_hold(run: Run, row: dict[str, Any]) -> None:
+        append(run, row)
+        while row["tick"] == tick and not sent.exists():
+            time.sleep(0.005)
+
+    with mock.patch.object(Run, "append_metrics", append_and_hold):
+        return cli.main(arguments)
+
+
+def _require_resumes(run: Run, count: int) -> None:
+    ticks, end = run.summary()["resumed_at"], run.summary()["ticks"]
+    if len(ticks) != count or any(earlier >= later for earlier, later in pairwise([0, *ticks, end])):
+        problem = f"The run should resume {count} times, each at a later tick, but did so at {ticks} of {end}."
+        raise ContractError(f"{problem} {_MORE_STEPS}")
 
 
 def _compare(expected: Run, found: Run, what: str, advice: str, *, metrics: bool = True) -> None:

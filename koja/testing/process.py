@@ -1,4 +1,4 @@
-"""koja commands as real processes, forked from a server that has imported Lightning so that each starts at once."""
+"""Run koja commands as real processes. They start at once, as forks of a server that has imported Lightning."""
 
 import multiprocessing
 import os
@@ -18,19 +18,19 @@ _PRELOADED = ["koja.cli.train", "koja.launch.supervisor", "transformers.modeling
 
 class Result(NamedTuple):
     code: int
-    """Negative for a process that a signal killed."""
+    """The exit code, or minus the number of the signal that killed the process."""
     stdout: str
     stderr: str
 
 
 class Process:
-    """A command in a process group of its own. As a context manager, it kills that group on the way out.
+    """A command that runs in a process group of its own. Leaving a `with` block kills that group.
 
     Args:
-        arguments: What follows `koja`.
-        env: Variables to set, beside this process's.
-        fresh: Start a new interpreter. It takes seconds, but shares nothing with others, not even a hash seed.
-        main: What to call with the arguments, instead of koja's command line.
+        arguments: The words that follow `koja` on the command line.
+        env: Environment variables to add to those of this process.
+        fresh: Whether to start a new interpreter. That takes seconds, but it shares nothing, not even a hash seed.
+        main: The function to call with the arguments, in place of koja's command line.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Process:
 
     def __exit__(self, *_: object) -> None:
         self.send(signal.SIGKILL, group=True)
-        self._process.kill()  # it may not have made its group yet
+        self._process.kill()  # It may not have made its group yet.
         self._process.join()
         self._folder.cleanup()
 
@@ -74,14 +74,14 @@ class Process:
                 os.kill(self.pid, number)
 
     def wait_until(self, condition: Callable[[], object], timeout: float = 300) -> bool:
-        """False if the process ended first."""
+        """Wait until `condition` holds. Return False if the process ends first."""
         deadline = time.monotonic() + timeout
         while self.is_running():
             if condition():
                 return True
             if time.monotonic() > deadline:
                 raise TimeoutError(self._describe(f"did not get there within {timeout} s"))
-            time.sleep(0.002)
+            time.sleep(0.005)
         return False
 
     def wait(self, timeout: float = 300) -> Result:

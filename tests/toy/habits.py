@@ -1,5 +1,7 @@
 """The toy's model with habits that ordinary LightningModules have, chosen by `model._target_`."""
 
+import signal
+
 import torch
 import torchmetrics
 from torch import nn
@@ -136,3 +138,8 @@ class CompilesInSetup(Regressor):
 class ForgetsToReturn(Regressor):
     def training_step(self, batch, batch_idx):
         super().training_step(batch, batch_idx)
+
+
+class IgnoresSigterm(Regressor):
+    def on_train_start(self):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
