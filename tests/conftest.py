@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import os
 import shutil
@@ -15,6 +16,21 @@ torch.set_num_threads(1)
 # The fork server is a new interpreter, which finds `support` only through PYTHONPATH.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
 process._PRELOADED.append("support.server")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: is left out of `make quick`")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports large libraries, whose objects the garbage collector need never look through."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

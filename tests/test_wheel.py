@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -52,7 +53,7 @@ def environment(wheel, tmp_path_factory):
     return folder
 
 
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="only git knows which files belong")
+@pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="needs git, and a checkout")
 def test_the_wheel_carries_every_file_of_koja_and_conf(wheel):
     tracked = output_of("git", "ls-files", "-z", "koja", "conf", cwd=ROOT).strip("\0").split("\0")
     expected = {name if name.startswith("koja/") else f"koja/{name}" for name in tracked}

@@ -119,10 +119,9 @@ def test_the_command_line_and_its_refusals_do_not_import_torch():
     assert "torch" not in result.stdout.split()
 
 
-def test_train_py_prints_the_config():
-    result = subprocess.run(
-        [sys.executable, ROOT / "train.py", "seed=3", "--cfg", "job"], capture_output=True, check=True
-    )
+@pytest.mark.parametrize("program", [[ROOT / "train.py"], ["-m", "koja", "train"]], ids=["train.py", "-m koja"])
+def test_python_prints_the_config(program):
+    result = subprocess.run([sys.executable, *program, "seed=3", "--cfg", "job"], capture_output=True, check=True)
     assert yaml.safe_load(result.stdout) == compose("seed=3")
 
 

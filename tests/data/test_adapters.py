@@ -26,6 +26,7 @@ def opened(data):
     return data
 
 
+@pytest.mark.slow
 def test_an_ordinary_module_and_datamodule_keep_the_contract_and_are_tested_by_evaluate(tmp_path):
     contract = Contract(["data=ordinary", "model=ordinary"], tmp_path, config_dir=TOY_CONF)
     for check in (contract.check_resume, contract.check_workers, contract.check_ranks, contract.check_export):

@@ -25,6 +25,7 @@ from koja.recipes.ud import conllu
 from koja.runs.folder import MAX_CONFIG_BYTES
 from koja.testing import Process
 
+pytestmark = pytest.mark.slow
 MIB, GIB = 2**20, 2**30
 EXPANDS = "unpacks to over 500 times its size"
 RECORD = b"\x04\0\0\0\0\0\0\0\x0a\x02\x0a\0"

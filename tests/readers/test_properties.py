@@ -19,6 +19,7 @@ VALUES = st.recursive(
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.slow
 def test_property(name):
     assert try_examples(TARGETS[name], 80, seeded=True) > 0
 

@@ -182,6 +182,7 @@ def test_a_broken_record_is_named_and_too_many_stop_the_reading(tmp_path):
 
 @pytest.mark.parametrize("strategy", ["disk", "streaming"])
 @pytest.mark.parametrize("suffix", [".csv", ".json", ".parquet"])
+@pytest.mark.slow
 def test_memory_is_flat_on_ten_times_the_file(tmp_path, strategy, suffix):
     def peak(count):
         path = save(tmp_path / f"{count}{suffix}", [{"text": f"{own} " + "word " * 1000} for own in range(count)])

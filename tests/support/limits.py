@@ -3,6 +3,7 @@
 import ctypes
 import os
 import resource
+import sys
 from collections import deque
 from pathlib import Path
 
@@ -21,6 +22,11 @@ def without_privileges(arguments):
     if os.geteuid() == 0:  # root is never denied, unless it gives up that capability
         header, none = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
         assert ctypes.CDLL(None).capset(header, none) == 0
+    return main(arguments)
+
+
+def without_wandb_and_mlflow(arguments):
+    sys.modules.update(wandb=None, mlflow=None)
     return main(arguments)
 
 

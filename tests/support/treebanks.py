@@ -1,12 +1,16 @@
 """Small treebanks for the UD tests, and the official tools' verdicts on CoNLL-U."""
 
+import functools
 import io
+from unittest import mock
 
-from udtools import udeval
+from udtools import data, udeval
 from udtools.validator import Validator
 
 from koja.recipes.ud.conllu import blocks, read_sentence
 from koja.recipes.ud.sources import SAMPLE
+
+_language_data = functools.cache(data.Data)  # Each new Validator would read megabytes of JSON.
 
 
 def conllu(*sentences):
@@ -40,7 +44,8 @@ def chain(words):
 
 def format_and_tree_errors(text):
     report = io.StringIO()
-    state = Validator(lang="ud", level=2, output=report).validate_file_handle(io.StringIO(text, newline=""))
+    with mock.patch.object(data, "Data", _language_data):
+        state = Validator(lang="ud", level=2, output=report).validate_file_handle(io.StringIO(text, newline=""))
     return "" if state.passed() else report.getvalue()
 
 

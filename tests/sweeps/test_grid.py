@@ -30,6 +30,7 @@ def finished(folder):
     return [run for run in jobs(folder).values() if summary(run)["status"] == "finished"]
 
 
+@pytest.mark.slow
 def test_twelve_jobs_killed_three_times_end_as_unbroken_ones_and_none_is_trained_twice(tmp_path):
     grid = "model.lr=0.003,0.01,0.03", "seed=range(4)", "checkpoint.every_ticks=40", "sweep.parallel=2"
     unbroken, broken = tmp_path / "unbroken", tmp_path / "broken"
@@ -77,6 +78,7 @@ def test_a_refused_job_runs_once_its_cause_is_mended(tmp_path):
     assert len(finished(tmp_path)) == 2
 
 
+@pytest.mark.slow
 def test_added_values_and_newly_swept_keys_run_only_the_new_jobs_and_ranks_work(tmp_path):
     koja(*sweep(tmp_path, "model.lr=0.01", "trainer.devices=2"))
     before = snapshot(tmp_path / "job")
@@ -109,6 +111,7 @@ def test_a_signal_stops_every_job_at_a_saved_step_and_starts_no_other(tmp_path, 
     assert f"resume={tmp_path} sweep.parallel=2" in result.stderr
 
 
+@pytest.mark.slow
 def test_jobs_with_one_stage_1_share_it_and_end_as_a_lone_run_does(tmp_path, names_run):
     command = "train", "-m", "experiment=names_tiny", "seed=0,1", "sweep.share_stage1=true", "sweep.parallel=2"
     koja(*command, f"hydra.sweep.dir={tmp_path}")

@@ -1,12 +1,11 @@
 """What koja says when a logger's package is missing."""
 
 import shlex
-import subprocess
 import sys
 import tomllib
 
 import pytest
-from support import ROOT, TOY
+from support import ROOT, TOY, koja, limits
 
 from koja.errors import InputError
 from koja.trackers import REQUIREMENTS, check_installed
@@ -26,9 +25,7 @@ def test_the_advice_is_the_extras_own_requirements():
 
 def test_training_is_refused_with_a_command_for_this_environment(run):
     arguments = "train", *TOY, "logger=[tensorboard,wandb,mlflow]", f"run_dir={run}"
-    program = "import sys, koja.cli; sys.modules.update(wandb=None, mlflow=None); sys.exit(koja.cli.main())"
-    done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True, check=False)
-    assert done.returncode == InputError.exit_code, done.stderr
+    done = koja(*arguments, main=limits.without_wandb_and_mlflow, code=InputError.exit_code)
     command = shlex.split(done.stderr.splitlines()[-1])
     assert command == [sys.executable, "-m", "pip", "install", *EXTRAS["wandb"], *EXTRAS["mlflow"]]
     assert not run.exists()

@@ -9,25 +9,21 @@ from support import assert_same_run, metrics, resume_toy, saved_ticks, summary, 
 KILLED = -signal.SIGKILL
 SAVES = "checkpoint.every_ticks=40"
 AVERAGING = "+callbacks.average._target_=pytorch_lightning.callbacks.EMAWeightAveraging"
+USUAL = [(), ("data.num_workers=2",), ("model=toy_gan",), ("trainer.devices=3",)]
+RARER = [
+    ("trainer.precision=bf16-mixed",),
+    ("trainer.precision=bf16-true", "model.extra=plain"),
+    ("trainer.gradient_clip_val=0.1", "model.extra=epochs"),
+    ("model.extra=spectral", "threads=2"),
+    (AVERAGING,),
+    ("trainer.devices=2", "data.num_workers=1"),
+    ("trainer.devices=4", "model.extra=undeclared"),
+    ("trainer.devices=3", "model=toy_gan"),
+]
 
 
 @pytest.mark.parametrize(
-    "overrides",
-    [
-        (),
-        ("data.num_workers=2",),
-        ("trainer.precision=bf16-mixed",),
-        ("trainer.precision=bf16-true", "model.extra=plain"),
-        ("trainer.gradient_clip_val=0.1", "model.extra=epochs"),
-        ("model.extra=spectral", "threads=2"),
-        (AVERAGING,),
-        ("model=toy_gan",),
-        ("trainer.devices=2", "data.num_workers=1"),
-        ("trainer.devices=3",),
-        ("trainer.devices=4", "model.extra=undeclared"),
-        ("trainer.devices=3", "model=toy_gan"),
-    ],
-    ids=" ".join,
+    "overrides", [*USUAL, *(pytest.param(case, marks=pytest.mark.slow) for case in RARER)], ids=" ".join
 )
 def test_two_kills_change_nothing(run, unbroken, overrides):
     toy(run, *overrides, SAVES, fault="groupSIGKILL:step:10", code=KILLED)

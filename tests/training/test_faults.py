@@ -1,11 +1,12 @@
 """Signals, dead processes, damaged files, full disks and non-finite losses."""
 
+import os
 import shlex
 import shutil
 import signal
 import subprocess
-import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -171,13 +172,18 @@ def test_the_last_few_and_the_best_are_kept_across_a_resume(run):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=160k", "tmpfs", disk]
-    if sys.platform != "linux" or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("mounting a small filesystem needs root on Linux")
-    yield disk
-    subprocess.run(["umount", disk], check=True)
+    """A filesystem of 160 kB, mounted in a namespace of its own so that it needs no root."""
+    if shutil.which("unshare") is None:
+        pytest.skip("needs unshare on PATH")
+    (disk := tmp_path / "disk").mkdir()
+    unshare = ["unshare", "--mount"] if os.geteuid() == 0 else ["unshare", "--mount", "--map-root-user"]
+    script = 'mount -t tmpfs -o size=160k tmpfs "$0" && echo mounted && exec cat'
+    with subprocess.Popen(
+        [*unshare, "sh", "-c", script, disk], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("needs an unshare that may mount a filesystem")
+        yield Path(f"/proc/{holder.pid}/root{disk}")
 
 
 @pytest.mark.parametrize("overrides", [(), (THREE,)])

@@ -190,6 +190,7 @@ def test_two_korean_tables_are_not_guessed_between(rows, write_tables):
     assert len(PairedNames(str(folder), ko={"file": "c.csv"}).records["ko"]) == 1
 
 
+@pytest.mark.slow
 def test_files_are_read_without_lancedb(rows, write_tables):
     script = f"""
 import sys

@@ -57,6 +57,7 @@ def translator(kind):
 
 @pytest.mark.parametrize("language", NAMES)
 @pytest.mark.parametrize("kind", AUTOENCODERS)
+@pytest.mark.slow
 def test_an_autoencoder_writes_what_it_was_taught(kind, language):
     """Fails if teacher forcing lets a token see itself, or differs from decoding."""
     autoencoder = AUTOENCODERS[kind](language, SPEC[language])

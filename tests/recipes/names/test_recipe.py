@@ -27,6 +27,7 @@ def test_one_clock_spans_both_stages_and_validation_logs_the_measures(names_run)
     assert re.search(rf"Samples: {HANGUL} \(\d+\) → {KANA} → {HANGUL}", (names_run / "train.log").read_text())
 
 
+@pytest.mark.slow
 def test_a_stage_1_run_gives_the_same_model_and_is_not_needed_afterwards(names_run, tmp_path, run):
     assert "stage1.run=" in koja(*TINY, "data=stage1", f"run_dir={tmp_path / 'first'}").stdout
     assert "needs data=stage2" in koja("translate", tmp_path / "first", "김민준", "--age", 25, code=2).stderr
@@ -38,6 +39,7 @@ def test_a_stage_1_run_gives_the_same_model_and_is_not_needed_afterwards(names_r
     assert re.search(rf"koja translate {run} {HANGUL} --age \d+\n$", closing_words)
 
 
+@pytest.mark.slow
 def test_stage_2s_seed_leaves_stage_1_alone(names_run, run):
     koja(*TINY, "seed=1", "max_ticks=24", f"run_dir={run}")
     ours, theirs = (load(folder).autoencoders.state_dict() for folder in (run, names_run))
@@ -45,12 +47,14 @@ def test_stage_2s_seed_leaves_stage_1_alone(names_run, run):
     assert metrics(run)[-1]["loss"] != next(row["loss"] for row in metrics(names_run) if row["tick"] == 4824)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_the_boundary_between_the_stages(names_run, tmp_path, run):
     koja(*TINY, "checkpoint.every_ticks=4800", "checkpoint.keep=9", f"run_dir={tmp_path / 'first'}")
     koja("train", f"resume={tmp_path / 'first/checkpoints/tick-000000004800.ckpt'}", f"run_dir={run}")
     assert_same_run(run, names_run)
 
 
+@pytest.mark.slow
 def test_a_lancedb_run_reads_its_pinned_version_on_resume(names_run, rows, write_tables, tmp_path, run):
     koja("import-names", write_tables(rows), lance := tmp_path / "이름 db")
     command = [*TINY, f"data.path={lance}", f"stage1.run={names_run}", f"run_dir={run}"]
@@ -61,6 +65,7 @@ def test_a_lancedb_run_reads_its_pinned_version_on_resume(names_run, rows, write
     assert (summary(run)["pins"], summary(run)["fingerprint"]) == ({"main": {"ko": 1, "ja": 1}}, before["fingerprint"])
 
 
+@pytest.mark.slow
 def test_the_reference_networks_and_losses_train_in_bf16(rows, write_tables, run):
     small = [
         f"stage1.model.network.{language}.{key}=1"

@@ -1,4 +1,5 @@
 import gzip
+import shutil
 import subprocess
 import unicodedata
 
@@ -132,6 +133,9 @@ def test_long_sentences_are_counted_and_never_scheduled(tmp_path):
 
 @pytest.fixture
 def repositories(tmp_path):
+    if shutil.which("git") is None:
+        pytest.skip("needs git on PATH")
+
     def git(*arguments):
         identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
         subprocess.run(["git", *identity, *arguments], cwd=folder, check=True, capture_output=True)

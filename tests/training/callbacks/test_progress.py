@@ -3,11 +3,13 @@
 import os
 import pty
 import re
-import subprocess
-import sys
+from functools import partial
 
 import pytest
 from support import TOY, summary, toy
+from support.terminal import on_a_terminal
+
+from koja.testing import Process
 
 
 def test_progress_is_plain_lines_off_a_terminal(run):
@@ -20,8 +22,9 @@ def test_progress_is_plain_lines_off_a_terminal(run):
 
 def test_progress_is_a_bar_on_a_terminal(run):
     reader, terminal = pty.openpty()
-    command = [sys.executable, "-m", "koja", "train", *TOY, f"run_dir={run}"]
-    with subprocess.Popen(command, stderr=terminal, env={**os.environ, "TERM": "xterm", "COLUMNS": "120"}):
+    main = partial(on_a_terminal, os.ttyname(terminal))
+    with Process(["train", *TOY, f"run_dir={run}"], main=main, env={"TERM": "xterm", "COLUMNS": "120"}) as process:
+        assert process.wait_until(run.exists)
         os.close(terminal)
         shown = b""
         with pytest.raises(OSError):  # how a terminal says that the other side has gone
