@@ -1,5 +1,7 @@
 """The toy's model with habits that ordinary LightningModules have, chosen by `model._target_`."""
 
+import signal
+
 import torch
 import torchmetrics
 from torch import nn
@@ -149,3 +151,8 @@ class DeclaresItsKeys(ToyData):
     def setup(self, stage):
         super().setup(stage)
         print(self.lexicon, self.run_context.seed, self.run_context.first_step)
+
+
+class IgnoresSigterm(Regressor):
+    def on_train_start(self):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
