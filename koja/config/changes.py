@@ -8,7 +8,7 @@ from koja.config.stages import Config, StageConfig, sections, with_portable_base
 from koja.contract import DataOffer
 from koja.errors import InputError
 from koja.runs.folder import flatten
-from koja.runs.importing import locate
+from koja.runs.targets import locate
 from koja.runs.trust import check_trust
 
 # These leave the weights as they are. The budget and the data are checked later, once the data has been read.

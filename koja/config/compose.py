@@ -88,9 +88,10 @@ class Request:
         arguments = []
         for choice in self.choices():
             options = self.options(choice.key.partition("@")[0])
+            names = choice.value if isinstance(choice.value, list) else [choice.value]
             if choice.action == "delete" or choice.value is None:
                 arguments.append(f"~{choice.key}" if choice.key != "experiment" else "")
-            elif not all(str(name) in options for name in _as_list(choice.value)):
+            elif not all(str(name) in options for name in names):
                 advice = " For your own files, give --config-dir." if self.config_dir is None else ""
                 raise InputError(
                     f"There is no {choice.key}={choice.value}.{suggest(str(choice.value), options)}{advice}"
@@ -139,10 +140,6 @@ class Request:
 
 def default_threads(config: Config, ranks_here: int, cores: int) -> int:
     return 1 if config["bitwise"] else max(1, cores // max(1, ranks_here))
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _let_typed_budget_win(config: Config, typed: set[str]) -> None:

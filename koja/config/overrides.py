@@ -36,10 +36,7 @@ class Override:
         with suppress(InputError):
             if isinstance(self.value, str) and parse_sweep(f"{head}={self.value}") == [self]:
                 return f"{head}={self.value}"
-        return f"{head}={self.quoted_value()}"
-
-    def quoted_value(self) -> str:
-        return _quoted(self.value)
+        return f"{head}={quoted(self.value)}"
 
 
 class Interval(NamedTuple):
@@ -129,11 +126,12 @@ def _parsed(argument: str) -> Any:
     return None
 
 
-def _quoted(value: Any) -> str:
+def quoted(value: Any) -> str:
+    """Write a value in Hydra's grammar."""
     if isinstance(value, list):
-        return f"[{','.join(map(_quoted, value))}]"
+        return f"[{','.join(map(quoted, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_quoted(item)}" for key, item in value.items()) + "}"
+        return "{" + ",".join(f"{key}:{quoted(item)}" for key, item in value.items()) + "}"
     if isinstance(value, str):
         return QuotedString(value, Quote.single).with_quotes()
     return "null" if value is None else repr(value).lower()

@@ -1,4 +1,4 @@
-"""Decides which run a command means, with which config, and from which checkpoint it goes on."""
+"""Decides which run a command means, with which config, and where it goes on from."""
 
 import itertools
 import logging
@@ -6,7 +6,6 @@ import os
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from koja.config.changes import refuse_changes
 from koja.config.compose import BUDGET_KEYS, Request
@@ -14,12 +13,9 @@ from koja.config.schema import check_settings
 from koja.config.stages import Config
 from koja.errors import InputError
 from koja.runs.folder import Run, find_run
-from koja.runs.trust import check_trust, trust_prefix
+from koja.runs.trust import trust_prefix
 from koja.system.display import command, expand, short
 from koja.system.files import writing
-
-if TYPE_CHECKING:
-    from koja.runs.checkpoint_format import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +33,6 @@ class Plan:
     """Whether the config came from a run folder, which may be a stranger's."""
     is_finished: bool = False
     config_dir: Path | None = None
-
-    def check_trust(self) -> None:
-        if self.config_is_stored:
-            check_trust(self.config, self.checkpoint_file or self.source_dir or Path())
 
     def refuse_changes_from(self, stored: Config, where: Path) -> None:
         refuse_changes(stored, self.config, where, is_stored=self.config_is_stored)
@@ -135,23 +127,6 @@ def _refuse_foreign_folder(run: Run) -> None:
             )
 
 
-def choose_checkpoint(plan: Plan) -> "Checkpoint | None":
-    from koja.runs.checkpoint_format import examine
-    from koja.runs.checkpoints import newest_whole
-
-    if plan.checkpoint_file is not None:
-        checkpoint: Checkpoint | None = examine(plan.checkpoint_file)
-    elif plan.source_dir is not None:
-        checkpoint = newest_whole(source := Run(plan.source_dir))
-        if checkpoint is None and source.model.is_dir():
-            raise InputError(f"{source.path} has a model but no checkpoint to go on from.")
-    else:
-        return None
-    if checkpoint is not None:  # Someone may have edited config.yaml since the save.
-        plan.refuse_changes_from(checkpoint.state.config, checkpoint.path)
-    return checkpoint
-
-
 def new_dated_folder(parent: Path) -> Path:
     stamp = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
     for attempt in itertools.count(1):
@@ -159,9 +134,8 @@ def new_dated_folder(parent: Path) -> Path:
         with writing(folder):
             try:
                 folder.mkdir(parents=True)
+                return folder
             except FileExistsError:
                 if not folder.exists():
                     raise
-                continue
-        return folder
     raise AssertionError

@@ -68,9 +68,7 @@ class Adapter(ScheduledDataModule):
     def splits(self) -> Splits:
         splits = self.find_splits()
         for name, split in splits._asdict().items():
-            if split is not None and (
-                isinstance(split.dataset, IterableDataset) or not hasattr(split.dataset, "__len__")
-            ):
+            if split and (isinstance(split.dataset, IterableDataset) or not hasattr(split.dataset, "__len__")):
                 raise InputError(
                     f"The {name} data is a {type(split.dataset).__name__}. It must be a map-style Dataset, with "
                     "__len__ and __getitem__, so that a resumed run can go straight to any record."

@@ -13,9 +13,8 @@ import numpy as np
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from koja.errors import InputError
 from koja.system.display import expand
-from koja.system.files import atomic_folder, writing
+from koja.system.files import atomic_folder, reading, writing
 
 log = logging.getLogger(__name__)
 _MANIFEST = ".complete.json"
@@ -40,7 +39,7 @@ def cache_root() -> Path:
     return expand(chosen).absolute() if chosen else user_cache_path("koja")
 
 
-def is_kojas_own(folder: Path) -> bool:
+def is_cache_or_run(folder: Path) -> bool:
     """Tell whether a folder is koja's cache or a run. Either may lie within a user's data, and is no part of it."""
     is_run = all(os.path.lexists(folder / name) for name in ("summary.json", "config.yaml", "train.log"))
     return is_run or folder.resolve() == cache_root().resolve()
@@ -65,11 +64,8 @@ def digest(*parts: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def cached_folder(kind: str, key: Any, build: Callable[[Path], None]) -> Path:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -19,20 +19,11 @@ from koja.seeding import reseed
 from koja.system.processes import STOP_SIGNALS, die_with_parent
 
 
-class Loadable(Protocol):
-    """The part of `ScheduledDataModule` that a loader needs."""
-
-    loads_without_sums: ClassVar[bool]
-
-    def micro_batches(self, indices: Indices, step: int) -> list[Indices]: ...
-    def load(self, indices: Indices) -> Any: ...
-
-
 @dataclass
 class TrainingSteps(Dataset[Step]):
     """A dataset whose item `index` is this rank's share of that step."""
 
-    data: Loadable
+    data: Any  # This is a `ScheduledDataModule`, whose own module imports this one.
     schedule: Schedule
     seed: int
     steps: int

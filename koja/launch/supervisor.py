@@ -16,12 +16,12 @@ from typing import Any
 
 from koja.config.plan import Plan
 from koja.distributed.ranks import Ranks
-from koja.launch.rank_process import run_rank
 from koja.runs.folder import Run
 from koja.system import logs
 from koja.system.processes import STOP_SIGNALS, die_with_parent, end_children
 from koja.system.signals import Stopped, StopSignals
 from koja.training.outcome import Outcome
+from koja.training.sequencer import run_rank
 
 _PATIENCE_SECONDS = {"finished": 60.0, "interrupted": 5.0, "failed": 0.5}
 """How long the other ranks get to report after the first has."""
@@ -77,7 +77,7 @@ def _rank(plan: Plan, ranks: Ranks, deadline: float | None, supervisor: Connecti
     signals = StopSignals(lambda number: supervisor.send(Outcome.of(Stopped(number))), counts_interrupts=False)
     logs.start()
     if not ranks.is_leader:
-        logs.keep_quiet()
+        logs.show_only_errors()
     outcome = run_rank(
         plan, ranks, signals, deadline, lambda run: supervisor.send(run.path) if ranks.is_leader else None
     )

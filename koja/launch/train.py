@@ -1,8 +1,10 @@
 """Runs the train command in this process alone, as one rank of a launcher's, or as the supervisor of several."""
 
+import logging
 import os
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from koja.config.compose import Request, default_threads
@@ -10,12 +12,14 @@ from koja.config.plan import Plan, make_plan, say_finished
 from koja.config.schema import time_limit_seconds
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError, KojaError
+from koja.reports.pages import refresh_run_report
 from koja.runs.folder import Run
 from koja.system import logs
 from koja.system.processes import end_children
 from koja.system.signals import Stopped, StopSignals
-from koja.training.outcome import Outcome, conclude
+from koja.training.outcome import Outcome
 
+log = logging.getLogger(__name__)
 _DEFAULT_THREADS_PER_NODE = 2
 
 
@@ -36,7 +40,24 @@ class _Start:
         self.run = run
 
     def conclude(self, outcome: Outcome) -> int:
-        return conclude(outcome, self.plan, self.run)
+        """Tell the user the outcome, and the run's folder too if it was opened, and return the exit code."""
+        if outcome.status == "finished":
+            if outcome.message:
+                print(outcome.message, flush=True)
+            return 0
+        if (run := self.run) is not None:
+            with suppress(KojaError):  # A full disk may be why the run failed.
+                run.lock()
+                logs.write_to(run.log_file, backlog=False)
+                if run.summary()["status"] == "running":
+                    run.update_summary(status=outcome.status, reason=outcome.message)
+                    refresh_run_report(run)
+        if outcome.status == "interrupted":
+            advice = "" if run is None else f" Resume with:\n  {self.plan.resume_command(run)}"
+            log.info("%s%s", outcome.message, advice)
+        else:
+            log.error("%s", outcome.trace.rstrip() or f"Error: {outcome.message}")
+        return outcome.exit_code
 
     def deadline(self) -> float | None:
         seconds = time_limit_seconds(self.plan.config["trainer"].get("max_time"))
@@ -47,11 +68,9 @@ def train(request: Request, cores: int | None = None) -> int:
     """Train, and return the exit code. Unless `threads` is set, this node's ranks divide `cores` among them."""
     start = _Start()
     ranks = Ranks.from_launcher()
-    if ranks is None or ranks.size == 1:
-        start.plan = make_plan(request)
-    else:
-        start.plan = _plan_with_other_ranks(request, ranks)
-    plan = start.plan
+    plan = start.plan = (
+        make_plan(request) if ranks is None or ranks.size == 1 else _plan_with_other_ranks(request, ranks)
+    )
     if plan.is_finished and plan.run_dir is not None:
         say_finished(plan.run_dir)
         return 0
@@ -62,7 +81,7 @@ def train(request: Request, cores: int | None = None) -> int:
         from koja.launch.supervisor import supervise
 
         return start.conclude(supervise(plan, local, start.signals, start.deadline(), start.open))
-    from koja.launch.rank_process import run_rank
+    from koja.training.sequencer import run_rank
 
     opened = start.open if local[0].is_leader else lambda run: None
     outcome = run_rank(plan, local[0], start.signals, start.deadline(), opened)
@@ -76,7 +95,7 @@ def _plan_with_other_ranks(request: Request, ranks: Ranks) -> Plan:
     import torch
 
     if not ranks.is_leader:
-        logs.keep_quiet()
+        logs.show_only_errors()
     request.make_recipe_importable()
     ranks.join(on_gpu=torch.cuda.device_count() > 0)
     try:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from koja.data.cache import is_kojas_own
+from koja.data.cache import is_cache_or_run
 from koja.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def walk(
     visits: Counter[Path] = Counter()
 
     def below(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
-        if (real := folder.resolve()) in above or (once and real in visits) or (above and is_kojas_own(folder)):
+        if (real := folder.resolve()) in above or (once and real in visits) or (above and is_cache_or_run(folder)):
             return
         visits[real] += 1
         if visits[real] > MAX_WAYS_TO_A_FOLDER:

@@ -15,7 +15,7 @@ import yaml
 
 from koja.errors import InputError
 from koja.system.display import expand
-from koja.system.files import atomic_file, open_own, write_text, writing
+from koja.system.files import atomic_file, open_without_links, write_text, writing
 
 log = logging.getLogger(__name__)
 FORMAT = 1
@@ -91,7 +91,7 @@ class Run:
         return [row for _, row in self._metric_lines()]
 
     def append_metrics(self, row: dict[str, Any]) -> None:
-        descriptor = open_own(self.metrics_file, os.O_WRONLY | os.O_APPEND)
+        descriptor = open_without_links(self.metrics_file, os.O_WRONLY | os.O_APPEND)
         with writing(self.metrics_file), os.fdopen(descriptor, "w", encoding="utf-8") as file:
             file.write(json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n")
 
@@ -122,7 +122,7 @@ class Run:
             return
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = open_own(self._lock_file, os.O_RDWR)
+        descriptor = open_without_links(self._lock_file, os.O_RDWR)
         deadline = time.monotonic() + _LOCK_PATIENCE_SECONDS  # A killed process may still be dying.
         while not self._lockf(descriptor, os.F_TLOCK):
             if time.monotonic() > deadline:
@@ -186,14 +186,11 @@ def find_run(name: str | os.PathLike[str]) -> Run:
         if latest is None:
             raise InputError(f"`last` is the newest run under {OUTPUTS.absolute()}, and there is none.")
         return latest
-    run = Run(Path(name))
-    if not run.exists() and (parent := Run(run.path.resolve().parent)).exists() and run.path.resolve().name == "model":
-        return parent
-    if not run.exists():
-        raise InputError(
-            f"{run.path} is not a run: {'it has no summary.json' if run.path.exists() else 'no such folder'}."
-        )
-    return run
+    if (run := Run(Path(name))).exists():
+        return run
+    if (real := run.path.resolve()).name == "model" and Run(real.parent).exists():
+        return Run(real.parent)
+    raise InputError(f"{run.path} is not a run: {'it has no summary.json' if run.path.exists() else 'no such folder'}.")
 
 
 def read_versioned_json(path: Path) -> dict[str, Any]:

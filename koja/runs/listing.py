@@ -74,9 +74,7 @@ def listed_runs(folder: Path) -> list[Listed]:
                 runs.append(Listed(run, current_summary(run), flatten(run.config(blocks))))
             except InputError as error:
                 log.warning("%s", error)
-    keys = _differing_keys(
-        [entry.config for entry in runs if not entry.summary.get("was_refused")], [entry.config for entry in runs]
-    )
+    keys = _differing_keys(runs)
     for entry in runs:
         entry.differs = {key: entry.config.get(key) for key in keys}
     return sorted(
@@ -85,15 +83,14 @@ def listed_runs(folder: Path) -> list[Listed]:
     )
 
 
-def _differing_keys(whole: list[dict[str, Any]], every: list[dict[str, Any]]) -> list[str]:
+def _differing_keys(runs: list[Listed]) -> list[str]:
     """Find the keys that have two values, and those that only some runs of one recipe and model have."""
     first: dict[str, Any] = {}
-    differing = {key for config in every for key, value in config.items() if first.setdefault(key, value) != value}
+    differing = {key for run in runs for key, value in run.config.items() if first.setdefault(key, value) != value}
     usual: dict[str, Any] = {}
-    for config in whole:
-        differing |= config.keys() ^ usual.setdefault(
-            f"{config.get('recipe')} {config.get('choices.model')}", config.keys()
-        )
+    for config in (run.config for run in runs if not run.summary.get("was_refused")):
+        kind = f"{config.get('recipe')} {config.get('choices.model')}"
+        differing |= config.keys() ^ usual.setdefault(kind, config.keys())
     return [key for key in first if key in differing and key not in _NEVER_COMPARED]
 
 

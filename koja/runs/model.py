@@ -69,11 +69,10 @@ def load_with_blueprint(run: str | os.PathLike[str], trusted: Collection[str] = 
 
 
 def _check_blueprint(stored: Any, source: Path, trusted: Collection[str] = ()) -> Blueprint:
-    if not isinstance(stored, dict) or not isinstance(stored.get("spec"), dict):
+    has_spec = isinstance(stored, dict) and isinstance(stored.get("spec"), dict)
+    if not has_spec or "_target_" not in check_resolved(stored.get("network"), source):
         raise InputError(f"{source} does not describe a model.")
-    blueprint = Blueprint(network=check_resolved(stored.get("network"), source), spec=stored["spec"])
-    if "_target_" not in blueprint["network"]:
-        raise InputError(f"{source} does not describe a model.")
+    blueprint = Blueprint(network=stored["network"], spec=stored["spec"])
     check_trust(blueprint["network"], source, trusted)
     if "stage1" in stored:
         blueprint["stage1"] = _check_blueprint(stored["stage1"], source, trusted)

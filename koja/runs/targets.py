@@ -6,15 +6,20 @@ is given, and a stored run's strings may come from a stranger.
 
 import functools
 import inspect
+import pkgutil
+import traceback
 import types
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Unpack
 
 from koja.contract import ConstructorArguments
 from koja.errors import InputError, suggest
-from koja.runs.importing import locate
+from koja.system.display import short
 
 _RESERVED = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 _SCALARS: dict[Any, tuple[str, tuple[type, ...]]] = {
@@ -69,12 +74,8 @@ def check_arguments(config: Any, key: str) -> None:
                 _check_type(f"{place}.{name}", value, parameters[name].annotation)
             elif name not in _RESERVED and value is not None and not takes_any:
                 known = [f"{place}.{other}" for other in parameters]
-                inner = [
-                    f"{place}.{part}.{name}"
-                    for part, child in node.items()
-                    if isinstance(child, dict) and name in child
-                ]
-                advice = f" Did you mean {inner[0]}?" if inner else suggest(f"{place}.{name}", known)
+                inner = [part for part, child in node.items() if isinstance(child, dict) and name in child]
+                advice = f" Did you mean {place}.{inner[0]}.{name}?" if inner else suggest(f"{place}.{name}", known)
                 raise InputError(f"{node['_target_']} takes no {place}.{name}.{advice}")
 
 
@@ -88,6 +89,40 @@ def target_nodes(value: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
     elif isinstance(value, list):
         for child in value:
             yield from target_nodes(child, key)
+
+
+def locate(name: Any, key: str) -> Callable[..., Any]:
+    """Import what a `_target_` names, or say which line kept it from being imported."""
+    try:
+        target = _resolve(name)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InputError(
+            f"{key}._target_: cannot import {name!r}: {error}.{_import_advice(str(name), error)}"
+        ) from error
+    if not callable(target):
+        raise InputError(f"{key}._target_: {name!r} is neither a class nor a function.")
+    return target
+
+
+def _resolve(name: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except AttributeError as error:
+        # pkgutil takes a submodule that fails to import for a missing attribute, and hides why.
+        if hasattr(error.obj, "__path__"):
+            module = f"{getattr(error.obj, '__name__', '')}.{error.name}"
+            if name.startswith(f"{module}.") and find_spec(module) is not None:
+                import_module(module)
+        raise
+
+
+def _import_advice(name: str, error: Exception) -> str:
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    if missing is not None and name.startswith(f"{missing}."):
+        return " Give --config-dir, or put its folder on PYTHONPATH."
+    lines = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    place = f" See {short(Path(lines[-1].filename))}, line {lines[-1].lineno}." if lines else ""
+    return f"{place} Import from pytorch_lightning instead." if missing == "lightning" else place
 
 
 def _signatures(target: Callable[..., Any]) -> Iterator[inspect.Signature]:

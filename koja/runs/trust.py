@@ -10,8 +10,7 @@ from typing import Any
 
 from koja.contract import DataOffer
 from koja.errors import InputError
-from koja.runs.importing import locate
-from koja.runs.targets import target_nodes
+from koja.runs.targets import locate, target_nodes
 
 
 def foreign_packages(config: Any) -> set[str]:

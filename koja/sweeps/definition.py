@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from koja.config.compose import Request
-from koja.config.overrides import Override, key_of, parse, parse_sweep
+from koja.config.overrides import Override, key_of, parse, parse_sweep, quoted
 from koja.config.paths import PATH_KEYS, absolute
 from koja.errors import InputError, check_counts, suggest
 from koja.runs.folder import FORMAT, SWEEP_FILE, read_versioned_json
@@ -147,7 +147,7 @@ def _anchored(override: Override) -> str:
     value = override.value
     if isinstance(value, str) and value not in ("", "last") and "://" not in value and "${" not in value:
         value = absolute(value)
-    return replace(override, value=value).quoted_value()
+    return quoted(value)
 
 
 def _preset(name: str, config_dir: Path | None) -> list[str]:

@@ -121,7 +121,7 @@ def run_job(job: Job, cores: int | None, env: dict[str, str], *, is_alone: bool)
     sys.stdout.flush()
     os.dup2(2, 1)  # Standard output is kept for the ranking.
     logs.start()
-    logs.start_afresh(label="" if is_alone else job.folder.name)
+    logs.start_job_log(label="" if is_alone else job.folder.name)
     logging.getLogger("koja").addHandler(last := _LastError())
     request = job.request.plus(run_dir=str(job.folder), **{} if is_alone else {"trainer.enable_progress_bar": False})
     try:

@@ -15,13 +15,13 @@ from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
 from koja.config.changes import may_always_change
-from koja.config.overrides import Interval, Override, key_of, parse_interval
+from koja.config.overrides import Interval, Override, key_of, parse_interval, quoted
 from koja.contract import ModuleOffer
 from koja.errors import InputError, KojaError
 from koja.reports.pages import refresh_run_report
 from koja.runs.folder import Run
-from koja.runs.importing import locate
 from koja.runs.listing import PRUNED, Listed
+from koja.runs.targets import locate
 from koja.seeding import derive
 from koja.sweeps.definition import Definition, Ledger
 from koja.sweeps.jobs import Job, JobRequest
@@ -222,5 +222,5 @@ def _suggest(trial: optuna.Trial, values: Interval | list[Override]) -> Override
         return values.at(drawn if isinstance(drawn, int) else min(max(float(f"{drawn:.4g}"), values.low), values.high))
     if len(values) == 1:
         return values[0]
-    by_text = {value.quoted_value().strip("'"): value for value in values}
+    by_text = {quoted(value.value).strip("'"): value for value in values}
     return by_text[trial.suggest_categorical(values[0].key, sorted(by_text))]

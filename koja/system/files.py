@@ -8,10 +8,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from koja.errors import WriteError
+from koja.errors import InputError, WriteError
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+
+
+@contextmanager
+def reading(path: object, *also: type[Exception]) -> Iterator[None]:
+    """Turn the system's refusal to read, and errors of the kinds in `also`, into an error that names `path`."""
+    try:
+        yield
+    except (OSError, *also) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
 @contextmanager
@@ -78,7 +87,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
                 _remove(partial)
 
 
-def open_own(path: Path, flags: int) -> int:
+def open_without_links(path: Path, flags: int) -> int:
     """Open or create a file without following a link, which a stranger's run folder could aim anywhere."""
     with writing(path):
         return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, 0o666)

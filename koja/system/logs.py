@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from koja.system.files import open_own
+from koja.system.files import open_without_links
 
 
 class _Console(logging.Handler):
@@ -49,13 +49,13 @@ def start() -> None:
     logging.getLogger("koja").setLevel(logging.DEBUG)
 
 
-def start_afresh(label: str) -> None:
+def start_job_log(label: str) -> None:
     """Begin a sweep job's log without the sweep's lines. `label` tells its output from that of other jobs."""
     _run_log.pending.clear()
     _console.label = f"[{label}] " if label else ""
 
 
-def keep_quiet() -> None:
+def show_only_errors() -> None:
     """Show only errors. This is for ranks other than 0, which would repeat what rank 0 says."""
     _console.setLevel(logging.ERROR)
     logging.getLogger().removeHandler(_run_log)
@@ -63,7 +63,7 @@ def keep_quiet() -> None:
 
 def write_to(path: Path, *, backlog: bool = True) -> None:
     if _run_log.descriptor is None:
-        _run_log.descriptor = open_own(path, os.O_WRONLY | os.O_APPEND)
+        _run_log.descriptor = open_without_links(path, os.O_WRONLY | os.O_APPEND)
         if not backlog:
             _run_log.pending.clear()
         _run_log.flush()

@@ -1,8 +1,9 @@
-"""Refuses the mistakes in a config that show once its classes are imported, before any data is read."""
+"""Refuses, before the first step, the mistakes that show only once a config's classes are imported or built."""
 
 from typing import Any
 
-from pytorch_lightning import LightningModule
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import nn
 
 from koja.config.compose import Request
 from koja.config.overrides import Override
@@ -10,8 +11,8 @@ from koja.config.stages import Config, stages_to_train
 from koja.contract import ModuleOffer
 from koja.data.module import ScheduledDataModule
 from koja.errors import InputError
-from koja.runs.importing import locate
-from koja.runs.targets import check_arguments
+from koja.runs.model import split_state
+from koja.runs.targets import check_arguments, locate
 
 _ADVICE_BY_BASE = {
     "lightning.LightningModule": " Import LightningModule from pytorch_lightning, not from lightning.",
@@ -19,6 +20,7 @@ _ADVICE_BY_BASE = {
     "pytorch_lightning.LightningDataModule": " Wrap it in koja.FromDataModule.",
     "torch.Dataset": " Wrap it in koja.FromDatasets.",
 }
+_EXPORT_ADVICE = "A model is rebuilt from its constructor alone, so make every layer there, with sizes from `spec`."
 
 
 def check_stages(config: Config) -> None:
@@ -56,3 +58,22 @@ def _describe_mismatch(choices: Config, provides: str | None, expects: str | Non
     if choices.get("data") not in Request().options("data"):
         return f"{message} Choose your own model with model=."
     return f"{message} Did you mean model={Request([Override('data', choices['data'])]).compose()['choices']['model']}?"
+
+
+class ExportCheck(Callback):
+    """Refuses a network that could be trained to the end, but not exported or loaded again."""
+
+    def __init__(self, network: nn.Module) -> None:
+        for name, parameter in network.named_parameters():
+            if nn.parameter.is_lazy(parameter):
+                raise InputError(f"{name} is a lazy parameter. {_EXPORT_ADVICE}")
+        self.network = network
+        self.built = set(split_state(network)[0])
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if changed := self.built ^ set(split_state(self.network)[0]):
+            is_compiled = any(hasattr(layer, "_orig_mod") for layer in self.network.modules())
+            advice = (
+                "torch.compile(net) renames weights: call net.compile() instead." if is_compiled else _EXPORT_ADVICE
+            )
+            raise InputError(f"{min(changed)} was added or removed after the model was built. {advice}")

@@ -5,14 +5,14 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from koja.config.plan import Plan, choose_checkpoint, new_dated_folder, say_finished
+from koja.config.plan import Plan, new_dated_folder, say_finished
 from koja.config.segments import Segment, continue_segments, read_segments
 from koja.contract import ModuleOffer
 from koja.data.module import ScheduledDataModule
 from koja.errors import InputError
 from koja.reports.pages import refresh_run_report
 from koja.runs import checkpoints
-from koja.runs.checkpoint_format import Checkpoint, Identity
+from koja.runs.checkpoint_format import Checkpoint, Identity, examine
 from koja.runs.folder import OUTPUTS, Run
 from koja.system import logs
 from koja.system.display import short
@@ -32,10 +32,18 @@ class Claim:
         self._checkpoint: Checkpoint | None = None
 
     def choose_checkpoint(self) -> Checkpoint | None:
-        if self.plan.run_dir is not None and (run := Run(self.plan.run_dir)).has_started():
+        plan = self.plan
+        if plan.run_dir is not None and (run := Run(plan.run_dir)).has_started():
             run.lock()
             self._started = run
-        self._checkpoint = choose_checkpoint(self.plan)
+        if plan.checkpoint_file is not None:
+            self._checkpoint = examine(plan.checkpoint_file)
+        elif plan.source_dir is not None:
+            self._checkpoint = checkpoints.newest_whole(source := Run(plan.source_dir))
+            if self._checkpoint is None and source.model.is_dir():
+                raise InputError(f"{source.path} has a model but no checkpoint to go on from.")
+        if self._checkpoint is not None:  # Someone may have edited config.yaml since the save.
+            plan.refuse_changes_from(self._checkpoint.state.config, self._checkpoint.path)
         return self._checkpoint
 
     def has_work(self, identity: Identity) -> bool:
@@ -63,11 +71,8 @@ class Claim:
             history = read_segments(source.segments(), fresh, source.config_file)
         if checkpoint is None:
             return continue_segments(history or fresh, fresh, 0)
-        # Runs from before segments were stored know only the budget of their checkpoint.
-        history = history or [
-            *fresh[:-1],
-            replace(fresh[-1], max_ticks=checkpoint.state.max_ticks - fresh[-1].from_tick),
-        ]
+        if not history:  # Runs from before segments were stored know only the budget of their checkpoint.
+            history = [*fresh[:-1], replace(fresh[-1], max_ticks=checkpoint.state.max_ticks - fresh[-1].from_tick)]
         return continue_segments(history, fresh, checkpoint.state.tick)
 
     def open_folder(

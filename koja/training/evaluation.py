@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import LightningModule
+from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from koja.config.overrides import Override, apply
@@ -20,7 +21,6 @@ from koja.runs.trust import check_trust
 from koja.system.display import expand
 from koja.training.checks import check_stages
 from koja.training.stage import Stage, open_stage
-from koja.training.step.metrics import MetricReducer
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer, quieten_lightning
 
@@ -62,18 +62,6 @@ def evaluate(
     return call_evaluate(measure, stage.data, is_training_data, folder)
 
 
-class _Collect(Callback):
-    def __init__(self, metrics: MetricReducer) -> None:
-        self.metrics = metrics
-        self.values: dict[str, float] = {}
-
-    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.values = self.metrics.collect(validation=True)
-
-    def on_test_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.on_validation_end(trainer, module)
-
-
 def _validate(module: LightningModule, stage: Stage) -> dict[str, float]:
     can_test = is_overridden("test_step", module) and len(stage.data.test_batches())
     if not can_test and not (is_overridden("validation_step", module) and len(stage.data.validation_batches())):
@@ -82,7 +70,11 @@ def _validate(module: LightningModule, stage: Stage) -> dict[str, float]:
     config = {**stage.config.values, "trainer": settings, "callbacks": {}, "bitwise": False}
     runner = MicroBatchRunner(config, stage, Ranks())
     runner.metrics.attach(module)
-    collect = _Collect(runner.metrics)
-    trainer = make_trainer(config, stage, runner, [collect])
+    values: dict[str, float] = {}
+
+    def collect(*_: Any) -> None:
+        values.update(runner.metrics.collect(validation=True))
+
+    trainer = make_trainer(config, stage, runner, [LambdaCallback(on_validation_end=collect, on_test_end=collect)])
     (trainer.test if can_test else trainer.validate)(module, datamodule=stage.data, verbose=False)
-    return collect.values
+    return values

@@ -16,12 +16,12 @@ from koja.errors import InputError
 from koja.runs.checkpoint_format import Checkpoint, Identity, RunState
 from koja.system.signals import StopSignals
 from koja.training.callbacks.checkpoint import CheckpointCallback
-from koja.training.callbacks.export_check import ExportCheck
 from koja.training.callbacks.intervals import IntervalCallback, SegmentEnded, Stops
 from koja.training.callbacks.lr_schedulers import SchedulerCallback
 from koja.training.callbacks.metrics_writer import MetricsWriter
 from koja.training.callbacks.pretrained import LeaveOutPretrained
 from koja.training.callbacks.report import ReportCallback
+from koja.training.checks import ExportCheck
 from koja.training.stage import Model, Stage
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer

@@ -1,18 +1,10 @@
-"""How an attempt at a run ended, and the one place that tells the user and the run's folder."""
+"""How an attempt at a run ended."""
 
-import logging
 import traceback
-from contextlib import suppress
 from typing import NamedTuple
 
-from koja.config.plan import Plan
 from koja.errors import KojaError, LostRankError
-from koja.reports.pages import refresh_run_report
-from koja.runs.folder import Run
-from koja.system import logs
 from koja.system.signals import Stopped
-
-log = logging.getLogger(__name__)
 
 
 class Outcome(NamedTuple):
@@ -35,23 +27,3 @@ class Outcome(NamedTuple):
         if is_gloo_error or isinstance(error, LostRankError):
             return cls("failed", 1, "Lost the connection to another rank.", lost_a_rank=True)
         return cls("failed", 1, f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
-
-
-def conclude(outcome: Outcome, plan: Plan, run: Run | None) -> int:
-    """Report the outcome, and return the exit code. `run` is None if the folder was never opened, and is left alone."""
-    if outcome.status == "finished":
-        if outcome.message:
-            print(outcome.message, flush=True)
-        return 0
-    if run is not None:
-        with suppress(KojaError):  # A full disk may be why the run failed.
-            run.lock()
-            logs.write_to(run.log_file, backlog=False)
-            if run.summary()["status"] == "running":
-                run.update_summary(status=outcome.status, reason=outcome.message)
-                refresh_run_report(run)
-    if outcome.status == "interrupted":
-        log.info("%s", outcome.message + (f" Resume with:\n  {plan.resume_command(run)}" if run is not None else ""))
-    else:
-        log.error("%s", outcome.trace.rstrip() or f"Error: {outcome.message}")
-    return outcome.exit_code

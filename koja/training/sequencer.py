@@ -16,10 +16,10 @@ from koja.runs import checkpoints
 from koja.runs.checkpoint_format import Checkpoint
 from koja.runs.folder import Run
 from koja.runs.model import BaseNetwork, base_of, export, load_with_blueprint
-from koja.runs.trust import foreign_packages
+from koja.runs.trust import check_trust, foreign_packages
 from koja.system.display import short
-from koja.system.processes import keep_freed_memory
-from koja.system.signals import StopSignals
+from koja.system.processes import end_children, keep_freed_memory
+from koja.system.signals import Stopped, StopSignals
 from koja.trackers import Trackers, check_installed
 from koja.training.callbacks.metrics_writer import MetricsWriter
 from koja.training.callbacks.report import ReportCallback
@@ -30,19 +30,35 @@ from koja.training.identity import identify
 from koja.training.outcome import Outcome
 from koja.training.stage import Model, Stage, open_stage, open_stages
 from koja.training.step.micro_batches import MicroBatchRunner, is_sharded
-from koja.training.trainer import make_trainer, quieten_lightning
+from koja.training.trainer import choose_device, make_trainer, quieten_lightning
 
 log = logging.getLogger(__name__)
 
 
-def train_segments(
+def run_rank(
+    plan: Plan, ranks: Ranks, signals: StopSignals, deadline: float | None, on_open: Callable[[Run], None]
+) -> Outcome:
+    """Live the life of one rank, from joining the others to leaving no process behind."""
+    try:
+        ranks.join(on_gpu=choose_device(plan.config["trainer"], ranks).type == "cuda")
+        outcome = Outcome("finished", 0, _train_segments(plan, ranks, signals, deadline, on_open))
+    except (Exception, Stopped, SystemExit) as error:
+        outcome = Outcome.of(error)
+    end_children()
+    if outcome.status != "failed":  # After a failure, the other ranks may never answer.
+        ranks.leave()
+    return outcome
+
+
+def _train_segments(
     plan: Plan, ranks: Ranks, signals: StopSignals, deadline: float | None, on_open: Callable[[Run], None]
 ) -> str:
     """Train a run to its end, and return the text to print. `on_open` is called once the folder may be written to."""
     config, claim = plan.config, Claim(plan)
     quieten_lightning()
     torch.set_num_threads(config["threads"])
-    plan.check_trust()
+    if plan.config_is_stored:
+        check_trust(config, plan.checkpoint_file or plan.source_dir)
     check_stages(config)
     check_installed(config["logger"])
 
@@ -106,14 +122,8 @@ class _Sequencer:
             with self.ranks.hide_process_group():
                 stage = self._stage_for(segment, checkpoint)
                 model = self._built or stage.build(base)
-            fit(
-                attempt,
-                segment,
-                stage,
-                model,
-                checkpoint,
-                until_tick=None if following is None else following.from_tick,
-            )
+            until_tick = None if following is None else following.from_tick
+            fit(attempt, segment, stage, model, checkpoint, until_tick)
             if following is not None and following.stage == segment.stage:
                 checkpoint = self.ranks.from_leader(lambda: checkpoints.newest_whole(attempt.metrics.run))
             else:
@@ -147,12 +157,8 @@ class _Sequencer:
 
 def _place_of(checkpoint: Checkpoint, segments: list[Segment]) -> int:
     """Find the segment that goes on from a checkpoint. A stage's last checkpoint still belongs to that stage."""
-    state = checkpoint.state
-    return max(
-        place
-        for place, segment in enumerate(segments)
-        if segment.stage == state.stage and segment.from_tick <= state.tick
-    )
+    stage, tick = checkpoint.state.stage, checkpoint.state.tick
+    return max(place for place, segment in enumerate(segments) if segment.stage == stage and segment.from_tick <= tick)
 
 
 def _finish(attempt: Attempt, stage: Stage, model: Model) -> str:

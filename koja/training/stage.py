@@ -106,7 +106,10 @@ def open_stages(config: Config, resumed: RunState | None = None, *, is_sharded: 
             evens_out_ranks=is_sharded,
         )
         stages.append(open_stage(stage, context, first_tick=stages[-1].last_tick if stages else 0))
-        _check_budget(stage, context, stages[-1].schedule)
+        if context.max_epochs is not None and stages[-1].schedule.steps_per_epoch is None:
+            raise InputError(f"This data has no epochs. Give the budget as {stage.key('max_ticks')}.")
+        if context.max_ticks is None and context.max_epochs is None and stages[-1].schedule.steps_in_all is None:
+            raise InputError(f"The run has no budget. Set {stage.key('max_ticks')} or {stage.key('max_epochs')}.")
     return stages
 
 
@@ -123,19 +126,8 @@ def open_stage(config: StageConfig, context: RunContext, first_tick: int = 0) ->
     reseed(context.seed, "setup")
     data.setup("fit")
     # Lightning would call both again, and a second call could split the data another way.
-    data.prepare_data = data.setup = _done_already  # type: ignore[method-assign]
+    data.prepare_data = data.setup = lambda *_, **__: None  # type: ignore[method-assign]
     return Stage(config, data, first_tick, context.first_step)
-
-
-def _check_budget(config: StageConfig, context: RunContext, schedule: Schedule) -> None:
-    if context.max_epochs is not None and schedule.steps_per_epoch is None:
-        raise InputError(f"This data has no epochs. Give the budget as {config.key('max_ticks')}.")
-    if context.max_ticks is None and context.max_epochs is None and schedule.steps_in_all is None:
-        raise InputError(f"The run has no budget. Set {config.key('max_ticks')} or {config.key('max_epochs')}.")
-
-
-def _done_already(*_: Any, **__: Any) -> None:
-    pass
 
 
 def _has_network(model: Config) -> bool:

@@ -1,21 +1,24 @@
-"""Makes Lightning's Trainer from the `trainer` keys."""
+"""Makes Lightning's Trainer from the `trainer` keys, and leaves writing checkpoints and starting ranks to koja."""
 
 import logging
 import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.plugins import CheckpointIO
+from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from koja.config.stages import Config
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError
+from koja.runs import checkpoint_format
 from koja.runs.targets import build, check_arguments
-from koja.training.plugins import AtomicCheckpointIO, StartedRanks
 from koja.training.stage import Stage
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.step.strategy import DistributedStepping, SingleStepping
@@ -67,9 +70,8 @@ def choose_device(settings: Config, ranks: Ranks) -> torch.device:
         return torch.device(accelerator)
     indices = device_indices(settings)
     # A launcher may show each rank all of its node's GPUs, or only its own.
-    index = (
-        indices[ranks.local_rank] if len(indices) == ranks.local_size else ranks.local_rank % torch.cuda.device_count()
-    )
+    sees_all = len(indices) == ranks.local_size
+    index = indices[ranks.local_rank] if sees_all else ranks.local_rank % torch.cuda.device_count()
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -81,7 +83,9 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
     device = choose_device(settings, ranks)
     passed["deterministic"] = _choose_kernels(config, device)
     validates = len(stage.data.validation_batches()) > 0 and settings.get("limit_val_batches") != 0
-    strategy, helpers = _make_strategy(runner, device)
+    strategy = _make_strategy(runner, device)
+    strategy.runner = runner
+    helpers = [strategy.unshard_callback()] if runner.is_sharded else []
     try:
         trainer = _BudgetedTrainer(
             **build(passed, "trainer"),
@@ -126,18 +130,48 @@ def _choose_kernels(config: Config, device: torch.device) -> Any:
     return "warn" if device.type == "cpu" and (config["threads"] or 1) > 1 else None
 
 
-def _make_strategy(runner: MicroBatchRunner, device: torch.device) -> tuple[Any, list[Callback]]:
-    """Return the strategy for this run, and the callbacks that it needs."""
-    several: dict[str, Any] = {"cluster_environment": StartedRanks(runner.ranks), "checkpoint_io": AtomicCheckpointIO()}
-    strategy: Any
-    helpers: list[Callback] = []
+def _make_strategy(runner: MicroBatchRunner, device: torch.device) -> Any:
+    if runner.ranks.size == 1:
+        return SingleStepping(device, checkpoint_io=_AtomicCheckpointIO())
+    kind = DistributedStepping
     if runner.is_sharded:
-        from koja.training.step.fsdp import ShardedStepping, UnshardCallback
+        from koja.training.step.fsdp import ShardedStepping
 
-        strategy, helpers = ShardedStepping(**several), [UnshardCallback()]
-    elif runner.ranks.size > 1:
-        strategy = DistributedStepping(**several)
-    else:
-        strategy = SingleStepping(device, checkpoint_io=AtomicCheckpointIO())
-    strategy.runner = runner
-    return strategy, helpers
+        kind = ShardedStepping
+    return kind(cluster_environment=_StartedRanks(runner.ranks), checkpoint_io=_AtomicCheckpointIO())
+
+
+class _AtomicCheckpointIO(CheckpointIO):
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        checkpoint_format.write(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        return checkpoint_format.read(Path(path))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        Path(path).unlink(missing_ok=True)
+
+
+class _StartedRanks(LightningEnvironment):
+    """Tells Lightning that the ranks exist, so that it neither starts processes nor requeues jobs."""
+
+    creates_processes_externally = True
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self.ranks = ranks
+
+    def world_size(self) -> int:
+        return self.ranks.size
+
+    def global_rank(self) -> int:
+        return self.ranks.rank
+
+    def local_rank(self) -> int:
+        return self.ranks.local_rank
+
+    def node_rank(self) -> int:
+        return self.ranks.rank // self.ranks.local_size
+
+    def teardown(self) -> None:
+        pass

@@ -34,17 +34,17 @@ class MetricsWriter:
         self.run, self._on_row, self._is_leader = run, on_row, is_leader
         self.latest = {} if resumed is None else dict(resumed.metrics)
         """The newest value of every metric."""
-        shows_progress = is_leader and config["trainer"].get("enable_progress_bar") is not False
-        self._progress = Progress() if shows_progress else None
+        self._shows_progress = is_leader and config["trainer"].get("enable_progress_bar") is not False
+        self._progress: Progress | None = None
         summary = run.summary() if is_leader else {}
         self._seconds = {name: summary.get(name, 0.0) for name in _TIMINGS}
         self._summarised_at = time.monotonic()
         self._origin = self._summarised_at - summary.get("seconds", 0.0)
 
     def begin_stage(self, stage: Stage) -> None:
-        if self._progress is not None:
+        if self._shows_progress:
             label = "stage 1" if stage.name != MAIN else "stage 2" if stage.first_tick else "training"
-            self._progress.begin(label, stage.first_tick, stage.tick, stage.last_tick)
+            self._progress = Progress(label, stage.first_tick, stage.tick, stage.last_tick)
 
     def end_stage(self) -> None:
         if self._progress is not None:
@@ -69,9 +69,8 @@ class MetricsWriter:
         if self._progress is not None:
             self._progress.show({name: self.latest[name] for name in on_bar if name in self.latest})
         if validated:
-            log.info(
-                "Validation at tick %s: %s", f"{tick:,}", describe_metrics({name: row[name] for name in validated})
-            )
+            scores = describe_metrics({name: row[name] for name in validated})
+            log.info("Validation at tick %s: %s", f"{tick:,}", scores)
 
     def count_step(self, waited_seconds: float, worked_seconds: float) -> None:
         self._seconds["data_wait_seconds"] += waited_seconds

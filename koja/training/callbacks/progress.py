@@ -22,13 +22,9 @@ def describe_metrics(values: Mapping[str, float | None]) -> str:
 
 
 class Progress:
-    def __init__(self) -> None:
+    def __init__(self, label: str, first_tick: int, tick: int, last_tick: int) -> None:
+        self._label, self._first_tick, self._resumed_tick, self._last_tick = label, first_tick, tick, last_tick
         self._live: Live | None = None
-        self._metrics = ""
-
-    def begin(self, label: str, first_tick: int, tick: int, last_tick: int) -> None:
-        self._label, self._first_tick, self._last_tick = label, first_tick, last_tick
-        self._tick = self._resumed_tick = tick
         self._began = self._drawn = self._printed = time.monotonic()
         self._metrics = ""
         if sys.stderr.isatty() and (console := Console(stderr=True)).is_interactive:
@@ -39,27 +35,24 @@ class Progress:
     def show(self, metrics: Mapping[str, float | None]) -> None:
         self._metrics = describe_metrics(metrics)
 
-    def advance(self, tick: int, data_wait_share: float = 0.0) -> None:
-        self._data_wait_share = data_wait_share
-        self._tick, now, is_last = tick, time.monotonic(), tick >= self._last_tick
+    def advance(self, tick: int, data_wait_share: float) -> None:
+        now, is_last = time.monotonic(), tick >= self._last_tick
         if self._live is not None and (is_last or now - self._drawn > _BAR_SECONDS):
             self._drawn = now
             bar = ProgressBar(self._last_tick - self._first_tick, tick - self._first_tick, width=24)
             row = Table.grid(padding=(0, 1))
-            row.add_row(self._label, bar, self._position())
+            row.add_row(self._label, bar, self._position(tick, data_wait_share))
             self._live.update(Group(row, Text(self._metrics, style="dim")), refresh=True)
         if is_last or now - self._printed > _LINE_SECONDS:
             self._printed = now
             level = logging.INFO if self._live is None else logging.DEBUG
-            log.log(level, "%s: %s  %s", self._label, self._position(), self._metrics)
+            log.log(level, "%s: %s  %s", self._label, self._position(tick, data_wait_share), self._metrics)
 
     def end(self) -> None:
         if self._live is not None:
             self._live.stop()
-            self._live = None
 
-    def _position(self) -> str:
-        rate = (self._tick - self._resumed_tick) / max(time.monotonic() - self._began, 1e-9)
-        left = timedelta(seconds=round((self._last_tick - self._tick) / rate)) if rate else "?"
-        position = f"tick {self._tick:,}/{self._last_tick:,}"
-        return f"{position}  {rate:,.0f}/s  data wait {self._data_wait_share:.1%}  {left} left"
+    def _position(self, tick: int, data_wait_share: float) -> str:
+        rate = (tick - self._resumed_tick) / max(time.monotonic() - self._began, 1e-9)
+        left = timedelta(seconds=round((self._last_tick - tick) / rate)) if rate else "?"
+        return f"tick {tick:,}/{self._last_tick:,}  {rate:,.0f}/s  data wait {data_wait_share:.1%}  {left} left"

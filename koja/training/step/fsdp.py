@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import Callback, LightningModule
+from pytorch_lightning.callbacks import LambdaCallback
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
@@ -108,6 +109,14 @@ class ShardedStepping(DistributedStepping):
                 state.update({name: _slice_like(weights[place], value) for name, value in state.items()})
             optimizer.load_state_dict(stored)
 
+    def unshard_callback(self) -> Callback:
+        """Ranks validate different numbers of batches, and rank 0 exports alone, so both need the whole module."""
+        return LambdaCallback(on_validation_start=self._unshard, on_train_end=self._unshard)
+
+    def _unshard(self, *_: Any) -> None:
+        assert self.shards is not None
+        self.shards.unshard()
+
     def on_validation_end(self) -> None:
         """Shard the module again. Lightning calls this after the module's and the callbacks' hooks of this name."""
         assert self.shards is not None
@@ -134,18 +143,3 @@ def _slice_like(weight: Any, value: Any) -> Any:
     if not isinstance(value, Tensor) or value.shape != weight.shape:
         return value
     return distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None).clone()
-
-
-class UnshardCallback(Callback):
-    """Ranks validate different numbers of batches, and rank 0 exports alone, so both need the whole module."""
-
-    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        _shards(trainer).unshard()
-
-    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        _shards(trainer).unshard()
-
-
-def _shards(trainer: Trainer) -> Shards:
-    assert isinstance(trainer.strategy, ShardedStepping) and trainer.strategy.shards is not None
-    return trainer.strategy.shards

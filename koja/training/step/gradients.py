@@ -54,9 +54,11 @@ def separate_gradients(parameters: Sequence[Parameter]) -> None:
 class GradientSum:
     """Autograd adds up each rank's micro-batches, and then the ranks' sums are added."""
 
-    def __init__(self, parameters: Sequence[Parameter], ranks: Ranks) -> None:
+    def __init__(self, parameters: Sequence[Parameter], ranks: Ranks, *, is_sharded: bool = False) -> None:
         self.parameters = parameters
         self.ranks = ranks
+        # Under FSDP, each backward pass has summed over the ranks already, and left each rank its slice.
+        self._is_added_up = is_sharded or ranks.size == 1
         self._add_in_order = OrderedSum(ranks)
         self._terms: list[Gradients] = []
 
@@ -70,7 +72,7 @@ class GradientSum:
 
     def reduce(self, states: Sequence[LocalGradients]) -> Gradients:
         terms, self._terms = self._terms, []
-        if self._is_added_up():
+        if self._is_added_up:
             return terms[0] if terms else {}
         total: Gradients = {}
         for bucket in self._buckets(states):
@@ -80,9 +82,6 @@ class GradientSum:
             self._add(rows, [state.terms for state in states], list(targets.values()))
             total |= targets
         return total
-
-    def _is_added_up(self) -> bool:
-        return self.ranks.size == 1
 
     def _add(self, rows: Sequence[Row], counts: list[int], out: Row) -> None:
         if out[0].is_cpu:
@@ -110,13 +109,6 @@ class GradientSum:
 
     def _take(self, term: Gradients, place: int) -> Tensor:
         return _dense(term.pop(place)) if place in term else torch.zeros_like(self.parameters[place])
-
-
-class ShardedGradientSum(GradientSum):
-    """Under FSDP, each backward pass has summed over the ranks already, and left each rank its slice."""
-
-    def _is_added_up(self) -> bool:
-        return True
 
 
 class OrderedGradientSum(GradientSum):

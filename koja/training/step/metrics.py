@@ -14,7 +14,8 @@ from torchmetrics import Metric
 from koja.distributed.collectives import gather
 from koja.errors import InputError
 
-_REDUCTIONS = ("mean", "sum", "max", "min")
+_UNWEIGHTED: dict[str, Any] = {"sum": math.fsum, "max": max, "min": min}
+_REDUCTIONS = ("mean", *_UNWEIGHTED)
 
 
 class _Entry(NamedTuple):
@@ -41,9 +42,8 @@ class MetricReducer:
         self._metrics = {name: child for name, child in module.named_modules() if isinstance(child, Metric)}
         for metric in self._metrics.values():
             metric.dist_sync_fn = metric.dist_sync_fn or _gather_state
-            metric.compute_with_cache = (
-                False  # A rank that had no batch would answer from the cache, and not take part.
-            )
+            # A rank that had no batch would answer from the cache, and not take part.
+            metric.compute_with_cache = False
         module.log = self.log  # type: ignore[method-assign]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MetricReducer":
@@ -73,7 +73,8 @@ class MetricReducer:
         else:
             value = float(value)
         weight = None if self.records is None else self.records if batch_size is None else batch_size
-        self._entries[self._is_validating()].append(_Entry(name, value, weight, reduction, prog_bar))
+        is_validating = self._module.trainer.evaluating or self._module.trainer.sanity_checking
+        self._entries[is_validating].append(_Entry(name, value, weight, reduction, prog_bar))
 
     @contextmanager
     def muted(self) -> Iterator[None]:
@@ -110,9 +111,6 @@ class MetricReducer:
             self._metrics[place].reset()
         self._entries[validation].clear()
 
-    def _is_validating(self) -> bool:
-        return self._module.trainer.evaluating or self._module.trainer.sanity_checking
-
     def _reduce(self, entries: list[_Entry], validation: bool) -> float:
         first = entries[0]
         if isinstance(first.value, str):
@@ -132,9 +130,7 @@ class MetricReducer:
             return math.nan
         if first.reduction == "mean":  # fsum is exact, so the order of the terms does not matter.
             return math.fsum(value * weight for value, weight in counted) / math.fsum(weight for _, weight in counted)
-        return (
-            math.fsum(values) if first.reduction == "sum" else max(values) if first.reduction == "max" else min(values)
-        )
+        return _UNWEIGHTED[first.reduction](values)
 
 
 def _gather_state(state: Tensor, group: Any = None) -> list[Tensor]:

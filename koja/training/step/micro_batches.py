@@ -18,13 +18,7 @@ from koja.errors import InputError
 from koja.seeding import reseed
 from koja.training.stage import Stage
 from koja.training.step.buffers import BufferMerge
-from koja.training.step.gradients import (
-    GradientSum,
-    OrderedGradientSum,
-    ShardedGradientSum,
-    give_gradients,
-    take_gradients,
-)
+from koja.training.step.gradients import GradientSum, OrderedGradientSum, give_gradients, take_gradients
 from koja.training.step.loss_reduction import LossReducer
 from koja.training.step.metrics import MetricReducer
 from koja.training.step.side_effects import SideEffectWatch
@@ -49,8 +43,8 @@ class MicroBatchRunner:
         """Take hold of the module, once it is on its device."""
         self.module = module
         self.parameters = list(module.parameters())
-        kind = ShardedGradientSum if self.is_sharded else OrderedGradientSum if self.bitwise else GradientSum
-        self._gradients = kind(self.parameters, self.ranks)
+        kind = OrderedGradientSum if self.bitwise else GradientSum
+        self._gradients = kind(self.parameters, self.ranks, is_sharded=self.is_sharded)
         self._transfers = module.device.type != "cpu" or any(
             is_overridden(hook, owner)
             for owner in (module, self.stage.data)
