@@ -13,9 +13,8 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from koja.config.changes import may_always_change
+from koja.config.keys import anchor_paths, may_always_change
 from koja.config.overrides import Override, apply
-from koja.config.paths import anchor_paths
 from koja.config.schema import check_settings, refuse_replaced_key, refuse_stray_keys, refuse_template_key
 from koja.config.stages import Config, sections
 from koja.errors import InputError, suggest

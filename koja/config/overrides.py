@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException
 
-from koja.config.paths import PATH_KEYS
+from koja.config.keys import PATH_KEYS
 from koja.errors import InputError, suggest
 from koja.runs.folder import flatten
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
-from koja.config.changes import refuse_changes
 from koja.config.compose import BUDGET_KEYS, Request
+from koja.config.keys import refuse_changes
 from koja.config.schema import check_settings
 from koja.config.stages import Config
 from koja.errors import InputError
 from koja.runs.folder import Run, find_run
-from koja.runs.trust import trust_prefix
+from koja.runs.trust import check_trust, trust_prefix
 from koja.system.display import command, expand, short
 from koja.system.files import writing
 
@@ -33,6 +33,12 @@ class Plan:
     """Whether the config came from a run folder, which may be a stranger's."""
     is_finished: bool = False
     config_dir: Path | None = None
+    deadline: float | None = None
+    """The reading of `time.monotonic` at which `trainer.max_time` stops this start of the command."""
+
+    def check_trust(self) -> None:
+        if self.config_is_stored:
+            check_trust(self.config, self.checkpoint_file or self.source_dir or Path())
 
     def refuse_changes_from(self, stored: Config, where: Path) -> None:
         refuse_changes(stored, self.config, where, is_stored=self.config_is_stored)

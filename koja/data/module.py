@@ -131,10 +131,8 @@ class ScheduledDataModule(LightningDataModule, DataOffer, ABC):
         return min(limits, default=schedule.steps_in_all or _ENDLESS)
 
     def train_dataloader(self) -> TrainingLoader:
-        context, (rank, ranks) = self.run_context, self._rank_and_world_size()
-        steps = TrainingSteps(
-            self, self.run_schedule, self.seed, self.budget_steps, rank, ranks, context.evens_out_ranks
-        )
+        context, place = self.run_context, self._rank_and_world_size()
+        steps = TrainingSteps(self, self.run_schedule, self.seed, self.budget_steps, *place, context.evens_out_ranks)
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         return TrainingLoader(steps, context.first_step, self.workers_from_step(), pin_memory=on_gpu)
 

@@ -27,9 +27,7 @@ _PATIENCE_SECONDS = {"finished": 60.0, "interrupted": 5.0, "failed": 0.5}
 """How long the other ranks get to report after the first has."""
 
 
-def supervise(
-    plan: Plan, places: list[Ranks], signals: StopSignals, deadline: float | None, on_open: Callable[[Run], None]
-) -> Outcome:
+def supervise(plan: Plan, places: list[Ranks], signals: StopSignals, on_open: Callable[[Run], None]) -> Outcome:
     # Forked ranks need not import Lightning again. It is safe because nothing has been read or computed yet.
     forks = sys.platform == "linux" and plan.config["trainer"]["accelerator"] == "cpu"
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
@@ -51,7 +49,7 @@ def supervise(
             signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Each rank unblocks them once it has its handlers.
             for place in places:
                 reader, writer = context.Pipe(duplex=False)
-                process = context.Process(target=_rank, args=(plan, place, deadline, writer), name=f"Rank {place.rank}")
+                process = context.Process(target=_rank, args=(plan, place, writer), name=f"Rank {place.rank}")
                 process.start()
                 writer.close()
                 ranks[reader] = process
@@ -72,15 +70,13 @@ def _meeting_file() -> Iterator[str]:
             yield f"{folder}/ranks"
 
 
-def _rank(plan: Plan, ranks: Ranks, deadline: float | None, supervisor: Connection) -> None:
+def _rank(plan: Plan, ranks: Ranks, supervisor: Connection) -> None:
     die_with_parent()
     signals = StopSignals(lambda number: supervisor.send(Outcome.of(Stopped(number))), counts_interrupts=False)
     logs.start()
     if not ranks.is_leader:
         logs.show_only_errors()
-    outcome = run_rank(
-        plan, ranks, signals, deadline, lambda run: supervisor.send(run.path) if ranks.is_leader else None
-    )
+    outcome = run_rank(plan, ranks, signals, lambda run: supervisor.send(run.path) if ranks.is_leader else None)
     sys.stdout.flush()
     supervisor.send(outcome if ranks.is_leader or outcome.exit_code else outcome._replace(message=""))
 

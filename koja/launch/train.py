@@ -27,7 +27,6 @@ class _Start:
     """Holds what is known so far about this start of the command, since a signal may end it at any moment."""
 
     def __init__(self) -> None:
-        self.began = time.monotonic()
         self.plan = Plan({}, None)
         self.run: Run | None = None
         self.signals = StopSignals(self._abort)
@@ -59,14 +58,10 @@ class _Start:
             log.error("%s", outcome.trace.rstrip() or f"Error: {outcome.message}")
         return outcome.exit_code
 
-    def deadline(self) -> float | None:
-        seconds = time_limit_seconds(self.plan.config["trainer"].get("max_time"))
-        return None if seconds is None else self.began + seconds
-
 
 def train(request: Request, cores: int | None = None) -> int:
     """Train, and return the exit code. Unless `threads` is set, this node's ranks divide `cores` among them."""
-    start = _Start()
+    began, start = time.monotonic(), _Start()
     ranks = Ranks.from_launcher()
     plan = start.plan = (
         make_plan(request) if ranks is None or ranks.size == 1 else _plan_with_other_ranks(request, ranks)
@@ -74,17 +69,19 @@ def train(request: Request, cores: int | None = None) -> int:
     if plan.is_finished and plan.run_dir is not None:
         say_finished(plan.run_dir)
         return 0
+    if (seconds := time_limit_seconds(plan.config["trainer"].get("max_time"))) is not None:
+        plan = replace(plan, deadline=began + seconds)
     local = [ranks] if ranks is not None else _ranks_to_start(plan)
     if plan.config["threads"] is None:
         plan.config["threads"] = default_threads(plan.config, local[0].local_size, cores or _DEFAULT_THREADS_PER_NODE)
     if ranks is None and local[0].size > 1:
         from koja.launch.supervisor import supervise
 
-        return start.conclude(supervise(plan, local, start.signals, start.deadline(), start.open))
+        return start.conclude(supervise(plan, local, start.signals, start.open))
     from koja.training.sequencer import run_rank
 
     opened = start.open if local[0].is_leader else lambda run: None
-    outcome = run_rank(plan, local[0], start.signals, start.deadline(), opened)
+    outcome = run_rank(plan, local[0], start.signals, opened)
     if local[0].local_rank == 0 or outcome.trace:  # A node may have an error of its own, such as missing data.
         return start.conclude(outcome)
     return outcome.exit_code

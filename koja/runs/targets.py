@@ -46,8 +46,8 @@ def build(node: Any, key: str, **offered: Unpack[ConstructorArguments]) -> Any:
     if "_target_" not in node:
         return arguments
     target = locate(node["_target_"], key)
-    known = _parameters(target)
-    if known and not _takes_any(target):
+    known, takes_others = _parameters(target)
+    if not takes_others:
         arguments = {name: value for name, value in arguments.items() if name in known or value is not None}
     arguments |= {name: value for name, value in offered.items() if name in known}
     make = functools.partial(target, *build(node.get("_args_", []), key), **arguments)
@@ -66,13 +66,11 @@ def build(node: Any, key: str, **offered: Unpack[ConstructorArguments]) -> Any:
 def check_arguments(config: Any, key: str) -> None:
     """Refuse keys that a target does not take, and values that its annotations rule out, without making anything."""
     for place, node in target_nodes(config, key):
-        target = locate(node["_target_"], place)
-        parameters = _parameters(target)
-        takes_any = not parameters or _takes_any(target)
+        parameters, takes_others = _parameters(locate(node["_target_"], place))
         for name, value in node.items():
             if name in parameters:
                 _check_type(f"{place}.{name}", value, parameters[name].annotation)
-            elif name not in _RESERVED and value is not None and not takes_any:
+            elif name not in _RESERVED and value is not None and not takes_others:
                 known = [f"{place}.{other}" for other in parameters]
                 inner = [part for part, child in node.items() if isinstance(child, dict) and name in child]
                 advice = f" Did you mean {place}.{inner[0]}.{name}?" if inner else suggest(f"{place}.{name}", known)
@@ -125,36 +123,23 @@ def _import_advice(name: str, error: Exception) -> str:
     return f"{place} Import from pytorch_lightning instead." if missing == "lightning" else place
 
 
-def _signatures(target: Callable[..., Any]) -> Iterator[inspect.Signature]:
-    """Yield the target's signature and, for as long as one passes `**kwargs` on, that of its next base class."""
+def _parameters(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """Return the target's named parameters, and whether it may take others. `**kwargs` lead to the next base class."""
+    found: dict[str, inspect.Parameter] = {}
     makers = [vars(base).get("__init__") for base in target.__mro__[:-1]] if isinstance(target, type) else [target]
     for maker in filter(None, makers):
         try:
             signature = inspect.signature(maker)
         except (TypeError, ValueError):
-            return
+            break
         with suppress(Exception):  # An annotation may name what only the type checker imports.
             signature = inspect.signature(maker, eval_str=True)
-        yield signature
-        if not _has_kwargs(signature):
-            return
-
-
-def _has_kwargs(signature: inspect.Signature) -> bool:
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-
-
-def _takes_any(target: Callable[..., Any]) -> bool:
-    return all(map(_has_kwargs, _signatures(target)))
-
-
-def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    found: dict[str, inspect.Parameter] = {}
-    for signature in _signatures(target):
         for name, parameter in signature.parameters.items():
             if name != "self" and parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD):
                 found.setdefault(name, parameter)
-    return found
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+            return found, not found
+    return found, True
 
 
 def _check_type(key: str, value: Any, annotation: Any) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from koja.config.compose import default_threads
+from koja.config.keys import path_keys
 from koja.config.overrides import Override, parse_interval
-from koja.config.paths import path_keys
 from koja.config.plan import new_dated_folder
 from koja.errors import InputError, KojaError
 from koja.reports.pages import write_sweep_report

@@ -13,8 +13,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from koja.config.compose import Request
+from koja.config.keys import PATH_KEYS, absolute
 from koja.config.overrides import Override, key_of, parse, parse_sweep, quoted
-from koja.config.paths import PATH_KEYS, absolute
 from koja.errors import InputError, check_counts, suggest
 from koja.runs.folder import FORMAT, SWEEP_FILE, read_versioned_json
 from koja.system.display import command, expand, short

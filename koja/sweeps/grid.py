@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from koja.config.changes import differences, may_change
+from koja.config.keys import PATH_KEYS, differences, may_change
 from koja.config.overrides import MAX_VALUES, Override, key_of
-from koja.config.paths import PATH_KEYS
 from koja.config.stages import Config
 from koja.data.cache import digest
 from koja.errors import InputError

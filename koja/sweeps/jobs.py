@@ -13,8 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from koja.config.changes import comparable, may_always_change
 from koja.config.compose import Request
+from koja.config.keys import comparable, may_always_change
 from koja.config.overrides import Override
 from koja.config.plan import make_plan
 from koja.config.stages import BASE_RUN_KEY, FIRST, Config, first_stage_alone, stages_to_train

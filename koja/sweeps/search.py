@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 from sqlalchemy import URL
 from sqlalchemy.exc import SQLAlchemyError
 
-from koja.config.changes import may_always_change
+from koja.config.keys import may_always_change
 from koja.config.overrides import Interval, Override, key_of, parse_interval, quoted
 from koja.contract import ModuleOffer
 from koja.errors import InputError, KojaError

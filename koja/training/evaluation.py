@@ -8,8 +8,8 @@ from pytorch_lightning import LightningModule
 from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
+from koja.config.keys import SPLIT_KEYS
 from koja.config.overrides import Override, apply
-from koja.config.paths import SPLIT_KEYS
 from koja.config.schema import check_settings
 from koja.config.stages import MAIN, StageConfig
 from koja.contract import ModuleOffer, RunContext, call_evaluate

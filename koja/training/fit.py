@@ -1,7 +1,6 @@
 """Fits one segment of a run with Lightning's Trainer. Nothing here knows what comes before or after the segment."""
 
 import logging
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from statistics import median_high
 
@@ -85,10 +84,9 @@ def fit(
     ]
     trainer = make_trainer(attempt.config, stage, runner, callbacks)
     try:
-        with suppress(SegmentEnded):
-            trainer.fit(
-                model.module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True
-            )
+        trainer.fit(model.module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True)
+    except SegmentEnded:
+        return
     except MisconfigurationException as error:
         raise InputError(f"Lightning refuses this set-up: {error}") from error
     finally:

@@ -8,8 +8,8 @@ from typing import Any
 
 from koja.cli.completion.offer import A_PATH, A_RUN, Offer
 from koja.config.compose import Request
+from koja.config.keys import PATH_KEYS
 from koja.config.overrides import Override
-from koja.config.paths import PATH_KEYS
 from koja.config.stages import BASE_RUN_KEY
 from koja.errors import InputError
 from koja.runs.folder import find_run, flatten

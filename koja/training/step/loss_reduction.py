@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from koja.distributed.collectives import gather_tensors
+from koja.distributed.collectives import Layout, gather_tensors
 from koja.errors import InputError, NonFiniteError
 from koja.system.devices import is_free_to_read, send
 
@@ -74,9 +74,8 @@ class LossReducer:
 
     def _reduce_on_device(self, step: int, states: Sequence[list[Loss]], local: list[Tensor], total: float) -> None:
         losses = [loss for state in states for loss in state]
-        values = torch.stack(
-            gather_tensors(local, [[((), torch.float64)] * len(state) for state in states], self.device)
-        )
+        layouts: list[Layout] = [[((), torch.float64)] * len(state) for state in states]
+        values = torch.stack(gather_tensors(local, layouts, self.device))
         self.mean = (values * send([loss.weight / total for loss in losses], self.device, torch.float64)).sum()
         self.check(before_step=step)
         on_host, arrival = values.to("cpu", non_blocking=True), torch.get_device_module(self.device).Event()

@@ -1,15 +1,21 @@
-"""Which keys may change when a run resumes: koja's own, listed here, and those that a data module declares."""
+"""Which keys are paths, and which may change when a run resumes: those listed here, and a data module's own.
 
+Paths are made absolute, so that a run resumes from any working folder.
+"""
+
+import operator
+import os
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
-from koja.config.stages import Config, StageConfig, sections, with_portable_base_run
+from koja.config.stages import BASE_RUN_KEY, FIRST, Config, StageConfig, sections, with_portable_base_run
 from koja.contract import DataOffer
 from koja.errors import InputError
-from koja.runs.folder import flatten
+from koja.runs.folder import find_run, flatten
 from koja.runs.targets import locate
 from koja.runs.trust import check_trust
+from koja.system.display import expand
 
 # These leave the weights as they are. The budget and the data are checked later, once the data has been read.
 _MAY_CHANGE = (
@@ -21,6 +27,10 @@ _MAY_CHANGE = (
     "trainer.limit_val_batches", "trainer.inference_mode",
 )  # fmt: skip
 _FIXED_DATA_KEYS = ("_target_", "batch_size", "micro_batch_size")
+SPLIT_KEYS = tuple(f"data.{key}" for key in DataOffer.path_keys if key != "path")
+_LOCAL_PATH_KEYS = ("data.path", f"{FIRST}.data.path", BASE_RUN_KEY, "run_dir", "resume", "hydra.sweep.dir")
+PATH_KEYS = (*_LOCAL_PATH_KEYS, *SPLIT_KEYS)
+"""The keys that are paths in every config. A data module may declare more."""
 
 
 @cache
@@ -71,3 +81,32 @@ def refuse_changes(stored: Config, wanted: Config, where: object, *, is_stored: 
             + "\nOnly devices, workers, logging, saving, the data's place and a larger budget may change. "
             "For a new run, choose another run_dir."
         )
+
+
+def absolute(path: str) -> str:
+    return os.path.abspath(expand(path))  # noqa: PTH100 (Path.resolve would follow links)
+
+
+def path_keys(config: Config, *, is_stored: bool) -> list[str]:
+    """List the keys that are paths. A data module is imported only if another of its values names an existing file."""
+    keys = [*PATH_KEYS]
+    for stage in sections(config):
+        values = flatten(stage.values["data"], stage.key("data."))
+        others = [value for key, value in values.items() if key not in keys and isinstance(value, str) and value]
+        if any(os.path.lexists(expand(value)) for value in others):
+            keys += [stage.key(f"data.{key}") for key in data_offer(stage, config, is_stored=is_stored).path_keys]
+    return keys
+
+
+def anchor_paths(config: Config, *, is_stored: bool) -> None:
+    values = flatten(config)
+    for key in path_keys(config, is_stored=is_stored):
+        if not isinstance(value := values.get(key), str) or (key, value) == ("resume", "last"):
+            continue
+        if not value:
+            raise InputError(f"{key} is empty. Give a path, or leave the key out.")
+        if (key, value) == (BASE_RUN_KEY, "last"):  # This very run is about to become the last one.
+            value = str(find_run(value).path)
+        if key in _LOCAL_PATH_KEYS or "://" not in value:
+            *parents, last = key.split(".")
+            reduce(operator.getitem, parents, config)[last] = absolute(value)
