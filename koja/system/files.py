@@ -15,11 +15,11 @@ _RENAME_EXCHANGE = 2
 
 
 @contextmanager
-def reading(path: object, *also: type[Exception]) -> Iterator[None]:
-    """Turn the system's refusal to read, and errors of the kinds in `also`, into an error that names `path`."""
+def reading(path: object, errors: tuple[type[Exception], ...] = (OSError,)) -> Iterator[None]:
+    """Turn a failure to read into an error that names `path`."""
     try:
         yield
-    except (OSError, *also) as error:
+    except errors as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 

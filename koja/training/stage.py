@@ -126,7 +126,7 @@ def open_stage(config: StageConfig, context: RunContext, first_tick: int = 0) ->
     reseed(context.seed, "setup")
     data.setup("fit")
     # Lightning would call both again, and a second call could split the data another way.
-    data.prepare_data = data.setup = lambda *_, **__: None  # type: ignore[method-assign]
+    data.prepare_data = data.setup = lambda *_, **__: None  # type: ignore[assignment, method-assign]
     return Stage(config, data, first_tick, context.first_step)
 
 

@@ -8,8 +8,8 @@ import pytest
 from support import TOY, TOY_CONF, koja, summary, toy
 
 from koja import RunContext
-from koja.config.changes import may_change
 from koja.config.compose import Request
+from koja.config.keys import may_change
 from koja.config.overrides import parse
 
 DECLARING = "data._target_=habits.DeclaresItsKeys", "+data.lexicon=words.txt", "+data.mirror_name=a", "+data.flavour=a"
