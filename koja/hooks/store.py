@@ -15,7 +15,7 @@ from koja.errors import InputError, check_number
 from koja.hooks.hook import Detector
 from koja.hooks.registry import Hooks
 from koja.system.display import expand
-from koja.system.files import atomic_folder, write_text, writing
+from koja.system.files import atomic_folder, reading, write_text, writing
 
 Captures = dict[str, dict[str, Tensor]]  # tensors by layer, and then by key
 MODEL_ITSELF = "_model"
@@ -103,7 +103,5 @@ def _as_json(content: Mapping[str, Any]) -> str:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    try:
+    with reading(path, (OSError, ValueError)):
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error

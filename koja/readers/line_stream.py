@@ -14,6 +14,7 @@ from koja.errors import InputError
 from koja.readers.text_files import check_is_text, unicode_encoding
 from koja.readers.unpacking import unpacked_blocks
 from koja.system.display import expand
+from koja.system.files import reading
 
 MAX_LINE_CHARACTERS = 2**20
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -35,10 +36,8 @@ class LineStream:
         self._setting = setting
         self._max_characters = max_characters
         self._ready: deque[str] = deque()
-        try:
+        with reading(self.name):
             self._file: Any = io.BufferedReader(io.FileIO(0 if name == "-" else expand(name), closefd=name != "-"))
-        except OSError as error:
-            raise InputError(f"Cannot read {self.name}: {error.strerror}.") from error
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +83,7 @@ class LineStream:
                 )
 
     def _decoded(self) -> Iterator[str]:
-        try:
+        with reading(self.name, (OSError, EOFError, zlib.error, UnicodeError)):
             blocks = unpacked_blocks(self._file, self.name)
             block = next(blocks, b"")
             check_is_text(self.name, block)
@@ -96,5 +95,3 @@ class LineStream:
                 yield decoder.decode(block)
                 block = next(blocks, b"")
             yield decoder.decode(b"", final=True)
-        except (OSError, EOFError, zlib.error, UnicodeError) as error:
-            raise InputError(f"Cannot read {self.name}: {getattr(error, 'strerror', None) or error}.") from error

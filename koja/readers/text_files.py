@@ -11,6 +11,7 @@ from pathlib import Path
 
 from koja.errors import InputError
 from koja.readers.unpacking import GZIP_MARK, unpacked_blocks
+from koja.system.files import reading
 
 MAX_TEXT_BYTES = 2**30
 MAX_RECORD_CHARACTERS = 2**26
@@ -45,7 +46,7 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
 
 
 def _blocks(path: Path, *, is_measured: bool = True) -> Iterator[bytes]:
-    try:
+    with reading(path, (OSError, EOFError, zlib.error)):
         if path.exists() and not path.is_file() and not path.is_dir():  # a pipe cannot be read twice
             raise InputError(f"{path} is a pipe or a device. Save its content to a file.")
         with path.open("rb") as file:
@@ -57,8 +58,6 @@ def _blocks(path: Path, *, is_measured: bool = True) -> Iterator[bytes]:
                     raise InputError(f"{path} holds more than {limit} of text. Use Parquet for a table so large.")
                 file.seek(0)
             yield from unpacked_blocks(file, path)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
 def read_text(

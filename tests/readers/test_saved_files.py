@@ -193,7 +193,6 @@ def test_each_recipe_keeps_its_order_of_files(tmp_path):
 
     assert names(walk(tmp_path)) == "B a/z a- b c/z itself"
     assert names(files_below(tmp_path)) == "B a/z a- b c/z"
-    assert names(files_below(tmp_path, above=frozenset([tmp_path.resolve() / "a"]))) == "B a- b"
     assert names(librispeech_transcripts(tmp_path)) == "B a- b a/z"
 
 

@@ -128,12 +128,9 @@ def text_files(folder: Path, *, recursive: bool = True) -> list[Path]:
     return files
 
 
-def files_below(folder: Path, *, recursive: bool = True, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yield the regular files that `walk` finds, except those within the resolved folders in `above`."""
-    for path in walk(folder, is_litter=lambda name: name.startswith("~$"), recursive=recursive):
-        between = path.parents[: len(path.parts) - len(folder.parts) - 1] if above else ()
-        if os.path.isfile(path) and not any(parent.resolve() in above for parent in between):  # noqa: PTH113 (never raises)
-            yield path
+def files_below(folder: Path, *, recursive: bool = True) -> Iterator[Path]:
+    """Yield the regular files that `walk` finds, except the lock files of Office."""
+    return filter(os.path.isfile, walk(folder, is_litter=lambda name: name.startswith("~$"), recursive=recursive))
 
 
 def _units(path: Path, lines: Iterable[str], unit: Unit) -> Iterator[tuple[int, str]]:
