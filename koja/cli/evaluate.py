@@ -6,11 +6,11 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from koja.cli.printing import print_facts
 from koja.cli.train import add_config_dir
 from koja.config.compose import Request
 from koja.config.overrides import parse
 from koja.runs.folder import find_run
+from koja.system.display import print_facts
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
-from koja.cli.printing import print_facts
 from koja.cli.train import add_config_arguments, request_of
 from koja.config.plan import make_plan
+from koja.system.display import print_facts
 
 add_arguments = add_config_arguments
 

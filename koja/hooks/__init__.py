@@ -2,11 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from koja.hooks.controllers import FunctionController
 from koja.hooks.detectors import LayerActivationDetector, ModelInputDetector, ModelOutputDetector
-from koja.hooks.hook import Controller, Detector, Hook
-from koja.hooks.layers import find_layer, layer_names
-from koja.hooks.registry import Hooks, SilentHookError
+from koja.hooks.hook import Controller, Detector, FunctionController, Hook
+from koja.hooks.registry import Hooks, SilentHookError, find_layer, layer_names
 from koja.hooks.store import CaptureStore
 
 if TYPE_CHECKING:

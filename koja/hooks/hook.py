@@ -2,7 +2,8 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from typing import Literal, get_args
+from collections.abc import Callable
+from typing import Any, Literal, get_args
 
 from torch import Tensor, nn
 
@@ -78,3 +79,17 @@ class Controller(Hook, ABC):
     @abstractmethod
     def modify_activations(self, module: nn.Module, inputs: Tensor | None, output: Tensor | None) -> Tensor | None:
         """Return the tensor that replaces `output` (or `inputs`, at `pre_forward`), or None to change nothing."""
+
+
+class FunctionController(Controller):
+    def __init__(self, layer: str | int, function: Callable[[Tensor], Tensor], **hook: Any) -> None:
+        super().__init__(layer, **hook)
+        if not callable(function):
+            raise InputError(f"FunctionController needs a function from a tensor to a tensor; got {function!r}.")
+        self.function = function
+
+    def modify_activations(self, module: nn.Module, inputs: Any, output: Any) -> Tensor:
+        result = self.function(output if self.moment == "forward" else inputs)
+        if not isinstance(result, Tensor):
+            raise TypeError(f"The function of {self.id} must return a tensor, not {type(result).__name__}.")
+        return result

@@ -9,8 +9,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 
 from koja.hooks.activations import Call
 from koja.hooks.hook import Detector
-from koja.hooks.layers import find_layer
-from koja.hooks.registry import Hooks
+from koja.hooks.registry import Hooks, find_layer
 
 log = logging.getLogger(__name__)
 

@@ -1,15 +1,19 @@
-"""Work out a chart's axes and coordinates, which `templates/parts.html` then draws."""
+"""Work out the coordinates of charts and dependency trees, which `templates/parts.html` then draws."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import median
 from typing import Any, NamedTuple, Self
 
+from rich.cells import cell_len
+
 from koja.system.display import printed
+from koja.views import Node
 
 LEFT, RIGHT, TOP, BOTTOM = 46, 348, 8, 176
+_LEVEL, _WORD_HEIGHT = 20, 40
 _MAX_POINTS = 300
 _MAX_CATEGORY_CHARACTERS = 48
 _LOG_SPAN = 30  # An axis is logarithmic if its greatest value is this many times its least, and most values are small.
@@ -53,9 +57,8 @@ class Axis:
     def labels(self) -> list[tuple[float, str]]:
         if self.categories:
             room = max(2, _MAX_CATEGORY_CHARACTERS // len(self.categories))
-            return [
-                (self.place(name), name if len(name) <= room else f"…{name[1 - room :]}") for name in self.categories
-            ]
+            shortened = {name: name if len(name) <= room else f"…{name[1 - room :]}" for name in self.categories}
+            return [(self.place(name), label) for name, label in shortened.items()]
         if self.is_log:
             powers = range(math.floor(self.low), math.ceil(self.high), 1 + int(self.high - self.low) // 5)
             values = [digit * 10.0**power for power in powers for digit in ((1, 3) if len(powers) < 4 else (1,))]
@@ -114,3 +117,26 @@ def _abbreviated(value: float) -> str:
     units = (1e9, "G"), (1e6, "M"), (1e3, "k")
     size, suffix = next((unit for unit in units if unit[0] <= abs(value) < 1e12), (1, ""))
     return f"{value / size:.4g}{suffix}".replace("e-0", "e-")
+
+
+def lay_out(stored: Sequence[Sequence[Any]]) -> dict[str, Any]:
+    """Lay out a dependency tree: the words on a line, and the arcs above them, with the shortest lowest."""
+    nodes = [Node(*fields) for fields in stored]
+    widths = [max(8 * cell_len(node.form), 7 * len(node.tag), 7 * len(node.label), 40) + 14 for node in nodes]
+    centres = [end - width / 2 for end, width in zip(accumulate(widths), widths, strict=True)]
+    spans = {place: sorted((place, node.head - 1)) for place, node in enumerate(nodes) if node.head}
+    levels: dict[int, int] = {}
+    for place, (first, last) in sorted(spans.items(), key=lambda item: item[1][1] - item[1][0]):
+        below = (level for other, level in levels.items() if spans[other][0] < last and first < spans[other][1])
+        levels[place] = 1 + max(below, default=0)
+    base = _LEVEL * (2 + max(levels.values(), default=0)) - 8
+    words = []
+    for place, (node, x) in enumerate(zip(nodes, centres, strict=True)):
+        if node.head:
+            lean = 1 if node.head - 1 < place else -1
+            start, top = centres[node.head - 1] + 6 * lean, base - _LEVEL * levels[place]
+            path = f"M{start} {base}V{top + 6}q0 -6 {6 * lean} -6H{x - 6 * lean}q{6 * lean} 0 {6 * lean} 6V{base}"
+            words.append({"node": node, "x": x, "path": path, "label_x": (start + x) / 2, "label_y": top - 3})
+        else:
+            words.append({"node": node, "x": x, "path": f"M{x} 16V{base}", "label_x": x, "label_y": 12})
+    return {"words": words, "base": base, "width": sum(widths), "height": base + _WORD_HEIGHT}

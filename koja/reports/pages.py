@@ -11,7 +11,7 @@ from urllib.parse import quote
 import jinja2
 
 from koja.errors import InputError, KojaError
-from koja.reports import charts, trees
+from koja.reports import charts
 from koja.reports.charts import Chart, Series, curves
 from koja.runs.folder import Run, read_versioned_json, to_yaml
 from koja.runs.listing import Listed, best_command, current_summary, listed_runs, over_seeds, shown_keys
@@ -95,5 +95,5 @@ def _environment() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(printed=printed, seconds=printed_seconds, link=lambda name: quote(os.fsencode(name)))
-    environment.globals.update(frame=charts, lay_out=trees.lay_out)
+    environment.globals.update(frame=charts, lay_out=charts.lay_out)
     return environment

@@ -4,7 +4,9 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 
 def short(path: Path) -> Path:
@@ -51,3 +53,14 @@ def printed_seconds(seconds: object) -> str:
         return ""
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def print_facts(facts: Mapping[str, Any], indent: str = "") -> None:
+    """Print labels and values in two columns. A value that is a mapping becomes an indented section."""
+    width = max((len(label) for label, value in facts.items() if not isinstance(value, Mapping)), default=0)
+    for label, value in facts.items():
+        if isinstance(value, Mapping):
+            print(f"{indent}{label}")
+            print_facts(value, indent + "  ")
+        else:
+            print(f"{indent}{label:{width}}  {printed(value)}")
