@@ -4,33 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from koja.contract import RunContext
-    from koja.data.adapters import FromDataModule, FromDatasets
-    from koja.data.module import DataReport, ScheduledDataModule
-    from koja.data.schedule import EpochSchedule, Schedule, ShuffledSchedule
-    from koja.data.step import Step, gather
-    from koja.errors import InputError
-    from koja.models.optim import ScheduledAdamW
-    from koja.readers.texts.dataset import TextDataset
-    from koja.runs.model import load
+    from koja.contract import RunContext as RunContext
+    from koja.data.adapters import FromDataModule as FromDataModule
+    from koja.data.adapters import FromDatasets as FromDatasets
+    from koja.data.module import DataReport as DataReport
+    from koja.data.module import ScheduledDataModule as ScheduledDataModule
+    from koja.data.schedule import EpochSchedule as EpochSchedule
+    from koja.data.schedule import Schedule as Schedule
+    from koja.data.schedule import ShuffledSchedule as ShuffledSchedule
+    from koja.data.step import Step as Step
+    from koja.data.step import gather as gather
+    from koja.errors import InputError as InputError
+    from koja.models.optim import ScheduledAdamW as ScheduledAdamW
+    from koja.readers.texts.dataset import TextDataset as TextDataset
+    from koja.runs.model import load as load
 
 __version__ = "0.1.0"
-__all__ = [
-    "DataReport",
-    "EpochSchedule",
-    "FromDataModule",
-    "FromDatasets",
-    "InputError",
-    "RunContext",
-    "Schedule",
-    "ScheduledAdamW",
-    "ScheduledDataModule",
-    "ShuffledSchedule",
-    "Step",
-    "TextDataset",
-    "gather",
-    "load",
-]
 
 # A name is imported when it is first used, so that `koja --help` and inference need not wait for Lightning.
 _NAMES_BY_MODULE = {
@@ -44,6 +33,7 @@ _NAMES_BY_MODULE = {
     "koja.readers.texts.dataset": ["TextDataset"],
     "koja.runs.model": ["load"],
 }
+__all__ = sorted(name for names in _NAMES_BY_MODULE.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

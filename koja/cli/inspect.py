@@ -23,9 +23,7 @@ def run(arguments: Namespace) -> int:
         for stage in stages
     }
     print_facts({**report.facts, **budgets, "fingerprint": stages[-1].data.fingerprint()})
-    print("\nLeft out:" if any(rejects.count for rejects in report.left_out) else "\nNothing was left out.")
-    for rejects in report.left_out:
-        if rejects.count:
-            print(rejects)
+    left_out = [rejects for rejects in report.left_out if rejects.count]
+    print("\nLeft out:" if left_out else "\nNothing was left out.", *left_out, sep="\n")
     print("\nFirst records:", *report.first_records, sep="\n  ")
     return 0

@@ -20,7 +20,8 @@ from koja.system.signals import TIME_LIMIT_EXIT_CODE
 log = logging.getLogger(__name__)
 _DEFAULTS = {"time": 240, "signal_delay_s": 120, "cpus_per_task": 2, "stderr_to_stdout": True}
 _MAX_TIMEOUTS = 100
-_ACTIVE = ("PENDING", "RUNNING", "REQUEUED", "REQUEUE_HOLD", "SUSPENDED", "RESIZING", "COMPLETING", "UNKNOWN")
+_IN_THE_QUEUE = ("PENDING", "RUNNING", "REQUEUED", "SUSPENDED")
+_ACTIVE = (*_IN_THE_QUEUE, "REQUEUE_HOLD", "RESIZING", "COMPLETING", "UNKNOWN")
 _LOST = ("PREEMPTED", "NODE_FAIL", "TIMEOUT")
 """Slurm may requeue a job from these states. If it has not within the patience, the sweep submits it again."""
 _ASKING_SECONDS, _PATIENCE_SECONDS = 15, 120
@@ -145,6 +146,4 @@ class Cluster:
         if not self._is_slurm or not file.is_file() or not (id := file.read_text()).isdecimal():
             return None
         found = submitit.SlurmJob(self._logs, id)
-        return (
-            found if found.get_info("force").get("State") in ("PENDING", "RUNNING", "REQUEUED", "SUSPENDED") else None
-        )
+        return found if found.get_info("force").get("State") in _IN_THE_QUEUE else None

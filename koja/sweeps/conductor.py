@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from koja.config.compose import default_threads
 from koja.config.keys import path_keys
@@ -25,20 +25,12 @@ from koja.system.display import short
 from koja.system.processes import cores_here, end_children
 from koja.system.signals import TIME_LIMIT_EXIT_CODE, StopSignals
 
+if TYPE_CHECKING:
+    from koja.sweeps.search import Search
+
 log = logging.getLogger(__name__)
 _CLUSTER_SLOTS = {"grid": 256, "search": 4}
 _REPORT_SECONDS = 30
-
-
-class Source(Protocol):
-    """Where the jobs come from: a `Grid` or a `Search`."""
-
-    total: int
-
-    def requests(self) -> Iterator[JobRequest]: ...
-    def jobs(self, folder: Path, ledger: Ledger) -> Iterator[Job]: ...
-    def should_stop(self, job: Job) -> bool: ...
-    def ended(self, job: Job, code: int) -> bool: ...
 
 
 def sweep(arguments: Sequence[str], config_dir: Path | None) -> int:
@@ -77,7 +69,7 @@ def first_request(arguments: Sequence[str], config_dir: Path | None) -> JobReque
 
 
 class _Conductor:
-    def __init__(self, source: Source, launcher: Any, folder: Path, signals: StopSignals) -> None:
+    def __init__(self, source: "Grid | Search", launcher: Any, folder: Path, signals: StopSignals) -> None:
         self.source, self.launcher, self.folder, self.signals = source, launcher, folder, signals
         self.unfinished: dict[Job, int] = {}
         self._codes: dict[Job, int] = {}
@@ -155,7 +147,7 @@ class _Conductor:
             self._report_due = time.monotonic() + _REPORT_SECONDS
 
 
-def _source(definition: Definition) -> tuple[Source, str]:
+def _source(definition: Definition) -> "tuple[Grid | Search, str]":
     if definition.settings.trials is None and not any(map(parse_interval, definition.arguments)):
         return Grid(definition), "grid"
     from koja.sweeps.search import Search
@@ -163,7 +155,7 @@ def _source(definition: Definition) -> tuple[Source, str]:
     return Search(definition), "search"
 
 
-def _first_config(source: Source) -> dict[str, Any]:
+def _first_config(source: "Grid | Search") -> dict[str, Any]:
     """Return the first config that composes. A mistake that all jobs share is refused before a folder is made."""
     errors = []
     for request in source.requests():
@@ -181,9 +173,8 @@ def _launcher(definition: Definition, folder: Path, ledger: Ledger, kind: str) -
         from koja.sweeps.cluster import Cluster
 
         is_slurm = settings.launcher == "slurm"
-        return Cluster(
-            folder, settings.parallel or (_CLUSTER_SLOTS[kind] if is_slurm else 1), settings.slurm, is_slurm=is_slurm
-        )
+        usual_slots = _CLUSTER_SLOTS[kind] if is_slurm else 1
+        return Cluster(folder, settings.parallel or usual_slots, settings.slurm, is_slurm=is_slurm)
     # Threads change the bytes, so the share that a sweep began with holds on any machine that it goes on with.
     slots = settings.parallel or 1
     cores = ledger.content.setdefault("cores_per_job", max(1, cores_here() // slots) if slots > 1 else None)

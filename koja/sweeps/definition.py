@@ -98,9 +98,8 @@ class Definition:
         return parse_sweep(argument, options=Request(config_dir=self.config_dir).options)
 
     def arguments_to_store(self, path_keys: Sequence[str]) -> list[str]:
-        return [
-            text for key, text in _by_key(self.by_key.values(), path_keys).items() if not key.startswith(_MACHINE_KEYS)
-        ]
+        anchored = _by_key(self.by_key.values(), path_keys)
+        return [text for key, text in anchored.items() if not key.startswith(_MACHINE_KEYS)]
 
     def resume_command(self, folder: Path) -> str:
         where = [text for key, text in self.by_key.items() if key.startswith(_MACHINE_KEYS)]

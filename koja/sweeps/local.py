@@ -5,22 +5,21 @@ import os
 import signal
 import sys
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from koja.sweeps.jobs import Job, run_job
 from koja.system.processes import STOP_SIGNALS
 
 
-class LocalJob:
-    def __init__(self, process: Any) -> None:
-        self._process = process
+class LocalJob(NamedTuple):
+    process: Any
 
     def exit_code(self) -> int | None:
-        return self._process.exitcode
+        return self.process.exitcode
 
     def stop(self) -> None:
         """Send SIGTERM, whatever the sweep got. The job has had any Ctrl-C already, and a second would cut its save."""
-        self._process.terminate()
+        self.process.terminate()
 
 
 class Local:

@@ -53,11 +53,9 @@ class Search:
 
     def requests(self) -> Iterator[JobRequest]:
         """Yield two corners of the space, which are enough to refuse what no trial could run."""
+        axes = self._space.values()
+        ends = [[axis.at(axis.low), axis.at(axis.high)] if isinstance(axis, Interval) else axis for axis in axes]
         for end in (0, -1):
-            ends = (
-                [axis.at(axis.low), axis.at(axis.high)] if isinstance(axis, Interval) else axis
-                for axis in self._space.values()
-            )
             yield self._request([values[end] for values in ends])
 
     def jobs(self, folder: Path, ledger: Ledger) -> Iterator[Job]:

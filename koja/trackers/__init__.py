@@ -1,6 +1,7 @@
 """Copy `metrics.jsonl` to TensorBoard, Weights & Biases and MLflow, with ticks as their steps.
 
-At every start a tracker says how far its copy goes, and is given the later rows, so a kill loses and repeats none.
+Each service's module has a `Tracker`, with `log(tick, values)` and `close(status)`. At every start its `last_tick`
+says how far its copy goes, and it is given the later rows, so a kill loses and repeats none.
 """
 
 import logging
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, Protocol
+from typing import Any
 
 from koja.errors import InputError
 from koja.runs.folder import Run
@@ -20,13 +21,6 @@ from koja.runs.folder import Run
 log = logging.getLogger(__name__)
 # These must match the extras in pyproject.toml.
 REQUIREMENTS = {"tensorboard": "tensorboard>=2.19", "wandb": "wandb>=0.21", "mlflow": "mlflow-skinny>=3"}
-
-
-class Tracker(Protocol):
-    last_tick: int
-
-    def log(self, tick: int, values: dict[str, float]) -> None: ...
-    def close(self, status: str) -> None: ...
 
 
 def check_installed(settings: dict[str, Any]) -> None:
@@ -55,7 +49,7 @@ class Trackers:
     """Sends metrics to the chosen trackers. One that fails is dropped with a warning, and catches up on resume."""
 
     def __init__(self, run: Run, config: dict[str, Any]) -> None:
-        self._open: dict[str, Tracker] = {}
+        self._open: dict[str, Any] = {}
         if not (services := [service for service in REQUIREMENTS if config["logger"].get(service)]):
             return
         run.update_summary(id=(id := str(run.summary().get("id") or uuid.uuid4().hex)))
