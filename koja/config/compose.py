@@ -13,9 +13,8 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from koja.config.changes import may_always_change
+from koja.config.keys import anchor_paths, may_always_change
 from koja.config.overrides import Override, apply
-from koja.config.paths import anchor_paths
 from koja.config.schema import check_settings, refuse_replaced_key, refuse_stray_keys, refuse_template_key
 from koja.config.stages import Config, sections
 from koja.errors import InputError, suggest
@@ -88,9 +87,10 @@ class Request:
         arguments = []
         for choice in self.choices():
             options = self.options(choice.key.partition("@")[0])
+            names = choice.value if isinstance(choice.value, list) else [choice.value]
             if choice.action == "delete" or choice.value is None:
                 arguments.append(f"~{choice.key}" if choice.key != "experiment" else "")
-            elif not all(str(name) in options for name in _as_list(choice.value)):
+            elif not all(str(name) in options for name in names):
                 advice = " For your own files, give --config-dir." if self.config_dir is None else ""
                 raise InputError(
                     f"There is no {choice.key}={choice.value}.{suggest(str(choice.value), options)}{advice}"
@@ -139,10 +139,6 @@ class Request:
 
 def default_threads(config: Config, ranks_here: int, cores: int) -> int:
     return 1 if config["bitwise"] else max(1, cores // max(1, ranks_here))
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _let_typed_budget_win(config: Config, typed: set[str]) -> None:

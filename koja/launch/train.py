@@ -1,8 +1,10 @@
 """Runs the train command in this process alone, as one rank of a launcher's, or as the supervisor of several."""
 
+import logging
 import os
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from koja.config.compose import Request, default_threads
@@ -10,12 +12,14 @@ from koja.config.plan import Plan, make_plan, say_finished
 from koja.config.schema import time_limit_seconds
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError, KojaError
+from koja.reports.pages import refresh_run_report
 from koja.runs.folder import Run
 from koja.system import logs
 from koja.system.processes import end_children
 from koja.system.signals import Stopped, StopSignals
-from koja.training.outcome import Outcome, conclude
+from koja.training.outcome import Outcome
 
+log = logging.getLogger(__name__)
 _DEFAULT_THREADS_PER_NODE = 2
 
 
@@ -23,7 +27,6 @@ class _Start:
     """Holds what is known so far about this start of the command, since a signal may end it at any moment."""
 
     def __init__(self) -> None:
-        self.began = time.monotonic()
         self.plan = Plan({}, None)
         self.run: Run | None = None
         self.signals = StopSignals(self._abort)
@@ -36,36 +39,49 @@ class _Start:
         self.run = run
 
     def conclude(self, outcome: Outcome) -> int:
-        return conclude(outcome, self.plan, self.run)
-
-    def deadline(self) -> float | None:
-        seconds = time_limit_seconds(self.plan.config["trainer"].get("max_time"))
-        return None if seconds is None else self.began + seconds
+        """Tell the user the outcome, and the run's folder too if it was opened, and return the exit code."""
+        if outcome.status == "finished":
+            if outcome.message:
+                print(outcome.message, flush=True)
+            return 0
+        if (run := self.run) is not None:
+            with suppress(KojaError):  # A full disk may be why the run failed.
+                run.lock()
+                logs.write_to(run.log_file, backlog=False)
+                if run.summary()["status"] == "running":
+                    run.update_summary(status=outcome.status, reason=outcome.message)
+                    refresh_run_report(run)
+        if outcome.status == "interrupted":
+            advice = "" if run is None else f" Resume with:\n  {self.plan.resume_command(run)}"
+            log.info("%s%s", outcome.message, advice)
+        else:
+            log.error("%s", outcome.trace.rstrip() or f"Error: {outcome.message}")
+        return outcome.exit_code
 
 
 def train(request: Request, cores: int | None = None) -> int:
     """Train, and return the exit code. Unless `threads` is set, this node's ranks divide `cores` among them."""
-    start = _Start()
+    began, start = time.monotonic(), _Start()
     ranks = Ranks.from_launcher()
-    if ranks is None or ranks.size == 1:
-        start.plan = make_plan(request)
-    else:
-        start.plan = _plan_with_other_ranks(request, ranks)
-    plan = start.plan
+    plan = start.plan = (
+        make_plan(request) if ranks is None or ranks.size == 1 else _plan_with_other_ranks(request, ranks)
+    )
     if plan.is_finished and plan.run_dir is not None:
         say_finished(plan.run_dir)
         return 0
+    if (seconds := time_limit_seconds(plan.config["trainer"].get("max_time"))) is not None:
+        plan = replace(plan, deadline=began + seconds)
     local = [ranks] if ranks is not None else _ranks_to_start(plan)
     if plan.config["threads"] is None:
         plan.config["threads"] = default_threads(plan.config, local[0].local_size, cores or _DEFAULT_THREADS_PER_NODE)
     if ranks is None and local[0].size > 1:
         from koja.launch.supervisor import supervise
 
-        return start.conclude(supervise(plan, local, start.signals, start.deadline(), start.open))
-    from koja.launch.rank_process import run_rank
+        return start.conclude(supervise(plan, local, start.signals, start.open))
+    from koja.training.sequencer import run_rank
 
     opened = start.open if local[0].is_leader else lambda run: None
-    outcome = run_rank(plan, local[0], start.signals, start.deadline(), opened)
+    outcome = run_rank(plan, local[0], start.signals, opened)
     if local[0].local_rank == 0 or outcome.trace:  # A node may have an error of its own, such as missing data.
         return start.conclude(outcome)
     return outcome.exit_code
@@ -76,7 +92,7 @@ def _plan_with_other_ranks(request: Request, ranks: Ranks) -> Plan:
     import torch
 
     if not ranks.is_leader:
-        logs.keep_quiet()
+        logs.show_only_errors()
     request.make_recipe_importable()
     ranks.join(on_gpu=torch.cuda.device_count() > 0)
     try:

@@ -6,15 +6,20 @@ is given, and a stored run's strings may come from a stranger.
 
 import functools
 import inspect
+import pkgutil
+import traceback
 import types
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Unpack
 
 from koja.contract import ConstructorArguments
 from koja.errors import InputError, suggest
-from koja.runs.importing import locate
+from koja.system.display import short
 
 _RESERVED = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 _SCALARS: dict[Any, tuple[str, tuple[type, ...]]] = {
@@ -41,8 +46,8 @@ def build(node: Any, key: str, **offered: Unpack[ConstructorArguments]) -> Any:
     if "_target_" not in node:
         return arguments
     target = locate(node["_target_"], key)
-    known = _parameters(target)
-    if known and not _takes_any(target):
+    known, takes_others = _parameters(target)
+    if not takes_others:
         arguments = {name: value for name, value in arguments.items() if name in known or value is not None}
     arguments |= {name: value for name, value in offered.items() if name in known}
     make = functools.partial(target, *build(node.get("_args_", []), key), **arguments)
@@ -61,20 +66,14 @@ def build(node: Any, key: str, **offered: Unpack[ConstructorArguments]) -> Any:
 def check_arguments(config: Any, key: str) -> None:
     """Refuse keys that a target does not take, and values that its annotations rule out, without making anything."""
     for place, node in target_nodes(config, key):
-        target = locate(node["_target_"], place)
-        parameters = _parameters(target)
-        takes_any = not parameters or _takes_any(target)
+        parameters, takes_others = _parameters(locate(node["_target_"], place))
         for name, value in node.items():
             if name in parameters:
                 _check_type(f"{place}.{name}", value, parameters[name].annotation)
-            elif name not in _RESERVED and value is not None and not takes_any:
+            elif name not in _RESERVED and value is not None and not takes_others:
                 known = [f"{place}.{other}" for other in parameters]
-                inner = [
-                    f"{place}.{part}.{name}"
-                    for part, child in node.items()
-                    if isinstance(child, dict) and name in child
-                ]
-                advice = f" Did you mean {inner[0]}?" if inner else suggest(f"{place}.{name}", known)
+                inner = [part for part, child in node.items() if isinstance(child, dict) and name in child]
+                advice = f" Did you mean {place}.{inner[0]}.{name}?" if inner else suggest(f"{place}.{name}", known)
                 raise InputError(f"{node['_target_']} takes no {place}.{name}.{advice}")
 
 
@@ -90,36 +89,57 @@ def target_nodes(value: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield from target_nodes(child, key)
 
 
-def _signatures(target: Callable[..., Any]) -> Iterator[inspect.Signature]:
-    """Yield the target's signature and, for as long as one passes `**kwargs` on, that of its next base class."""
+def locate(name: Any, key: str) -> Callable[..., Any]:
+    """Import what a `_target_` names, or say which line kept it from being imported."""
+    try:
+        target = _resolve(name)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise InputError(
+            f"{key}._target_: cannot import {name!r}: {error}.{_import_advice(str(name), error)}"
+        ) from error
+    if not callable(target):
+        raise InputError(f"{key}._target_: {name!r} is neither a class nor a function.")
+    return target
+
+
+def _resolve(name: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except AttributeError as error:
+        # pkgutil takes a submodule that fails to import for a missing attribute, and hides why.
+        if hasattr(error.obj, "__path__"):
+            module = f"{getattr(error.obj, '__name__', '')}.{error.name}"
+            if name.startswith(f"{module}.") and find_spec(module) is not None:
+                import_module(module)
+        raise
+
+
+def _import_advice(name: str, error: Exception) -> str:
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    if missing is not None and name.startswith(f"{missing}."):
+        return " Give --config-dir, or put its folder on PYTHONPATH."
+    lines = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    place = f" See {short(Path(lines[-1].filename))}, line {lines[-1].lineno}." if lines else ""
+    return f"{place} Import from pytorch_lightning instead." if missing == "lightning" else place
+
+
+def _parameters(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """Return the target's named parameters, and whether it may take others. `**kwargs` lead to the next base class."""
+    found: dict[str, inspect.Parameter] = {}
     makers = [vars(base).get("__init__") for base in target.__mro__[:-1]] if isinstance(target, type) else [target]
     for maker in filter(None, makers):
         try:
             signature = inspect.signature(maker)
         except (TypeError, ValueError):
-            return
+            break
         with suppress(Exception):  # An annotation may name what only the type checker imports.
             signature = inspect.signature(maker, eval_str=True)
-        yield signature
-        if not _has_kwargs(signature):
-            return
-
-
-def _has_kwargs(signature: inspect.Signature) -> bool:
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-
-
-def _takes_any(target: Callable[..., Any]) -> bool:
-    return all(map(_has_kwargs, _signatures(target)))
-
-
-def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    found: dict[str, inspect.Parameter] = {}
-    for signature in _signatures(target):
         for name, parameter in signature.parameters.items():
             if name != "self" and parameter.kind in (parameter.KEYWORD_ONLY, parameter.POSITIONAL_OR_KEYWORD):
                 found.setdefault(name, parameter)
-    return found
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
+            return found, not found
+    return found, True
 
 
 def _check_type(key: str, value: Any, annotation: Any) -> None:

@@ -13,8 +13,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from koja.config.compose import Request
-from koja.config.overrides import Override, key_of, parse, parse_sweep
-from koja.config.paths import PATH_KEYS, absolute
+from koja.config.keys import PATH_KEYS, absolute
+from koja.config.overrides import Override, key_of, parse, parse_sweep, quoted
 from koja.errors import InputError, check_counts, suggest
 from koja.runs.folder import FORMAT, SWEEP_FILE, read_versioned_json
 from koja.system.display import command, expand, short
@@ -98,9 +98,8 @@ class Definition:
         return parse_sweep(argument, options=Request(config_dir=self.config_dir).options)
 
     def arguments_to_store(self, path_keys: Sequence[str]) -> list[str]:
-        return [
-            text for key, text in _by_key(self.by_key.values(), path_keys).items() if not key.startswith(_MACHINE_KEYS)
-        ]
+        anchored = _by_key(self.by_key.values(), path_keys)
+        return [text for key, text in anchored.items() if not key.startswith(_MACHINE_KEYS)]
 
     def resume_command(self, folder: Path) -> str:
         where = [text for key, text in self.by_key.items() if key.startswith(_MACHINE_KEYS)]
@@ -147,7 +146,7 @@ def _anchored(override: Override) -> str:
     value = override.value
     if isinstance(value, str) and value not in ("", "last") and "://" not in value and "${" not in value:
         value = absolute(value)
-    return replace(override, value=value).quoted_value()
+    return quoted(value)
 
 
 def _preset(name: str, config_dir: Path | None) -> list[str]:

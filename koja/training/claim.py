@@ -5,18 +5,17 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from koja.config.plan import Plan, choose_checkpoint, new_dated_folder, say_finished
+from koja.config.plan import Plan, new_dated_folder, say_finished
 from koja.config.segments import Segment, continue_segments, read_segments
 from koja.contract import ModuleOffer
 from koja.data.module import ScheduledDataModule
 from koja.errors import InputError
 from koja.reports.pages import refresh_run_report
 from koja.runs import checkpoints
-from koja.runs.checkpoint_format import Checkpoint, Identity
+from koja.runs.checkpoint_format import Checkpoint, Identity, examine
 from koja.runs.folder import OUTPUTS, Run
 from koja.system import logs
 from koja.system.display import short
-from koja.training.identity import check_continuation
 from koja.training.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -32,21 +31,29 @@ class Claim:
         self._checkpoint: Checkpoint | None = None
 
     def choose_checkpoint(self) -> Checkpoint | None:
-        if self.plan.run_dir is not None and (run := Run(self.plan.run_dir)).has_started():
+        plan = self.plan
+        if plan.run_dir is not None and (run := Run(plan.run_dir)).has_started():
             run.lock()
             self._started = run
-        self._checkpoint = choose_checkpoint(self.plan)
+        if plan.checkpoint_file is not None:
+            self._checkpoint = examine(plan.checkpoint_file)
+        elif plan.source_dir is not None:
+            self._checkpoint = checkpoints.newest_whole(source := Run(plan.source_dir))
+            if self._checkpoint is None and source.model.is_dir():
+                raise InputError(f"{source.path} has a model but no checkpoint to go on from.")
+        if self._checkpoint is not None:  # Someone may have edited config.yaml since the save.
+            plan.refuse_changes_from(self._checkpoint.state.config, self._checkpoint.path)
         return self._checkpoint
 
     def has_work(self, identity: Identity) -> bool:
         """Say whether anything is left to train, and refuse to go on with other data or a smaller budget."""
         if self._checkpoint is not None:
-            check_continuation(self._checkpoint.state, identity, self._checkpoint.path)
+            _check_continuation(self._checkpoint.state, identity, self._checkpoint.path)
         if (run := self._started) is None:
             return True
         summary = run.summary()
         if self._checkpoint is None:
-            check_continuation(Identity.read(summary, run.summary_file), identity, run.path)
+            _check_continuation(Identity.read(summary, run.summary_file), identity, run.path)
         if run.is_finished() and summary["max_ticks"] == identity.max_ticks:
             say_finished(run.path)
             return False
@@ -63,11 +70,8 @@ class Claim:
             history = read_segments(source.segments(), fresh, source.config_file)
         if checkpoint is None:
             return continue_segments(history or fresh, fresh, 0)
-        # Runs from before segments were stored know only the budget of their checkpoint.
-        history = history or [
-            *fresh[:-1],
-            replace(fresh[-1], max_ticks=checkpoint.state.max_ticks - fresh[-1].from_tick),
-        ]
+        if not history:  # Runs from before segments were stored know only the budget of their checkpoint.
+            history = [*fresh[:-1], replace(fresh[-1], max_ticks=checkpoint.state.max_ticks - fresh[-1].from_tick)]
         return continue_segments(history, fresh, checkpoint.state.tick)
 
     def open_folder(
@@ -116,3 +120,21 @@ class Claim:
         else:
             log.info("Training in %s, up to tick %s.", short(run.path), f"{identity.max_ticks:,}")
         return run.path
+
+
+def _check_continuation(stored: Identity, present: Identity, source: Path) -> None:
+    """Check that a resumed run is the same run in what its config cannot show: its data, budget and versions."""
+    if stored.fingerprint != present.fingerprint:
+        raise InputError(
+            f"The data has changed since {source} was saved: its fingerprint was {stored.fingerprint} and is now "
+            f"{present.fingerprint}. Point data.path at the original data, or start a new run."
+        )
+    if present.max_ticks < stored.max_ticks:
+        raise InputError(
+            f"A budget may grow but not shrink: the run was to end at tick {stored.max_ticks}, and with this "
+            f"max_ticks or max_epochs would end at {present.max_ticks}. To undo a raised budget, give resume= a "
+            "checkpoint file from before it was raised."
+        )
+    for name, now in present.versions.items():
+        if (saved := stored.versions.get(name)) != now:
+            log.warning("Saved under %s %s and resumed under %s: the bytes may differ.", name, saved, now)

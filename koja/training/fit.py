@@ -1,7 +1,6 @@
 """Fits one segment of a run with Lightning's Trainer. Nothing here knows what comes before or after the segment."""
 
 import logging
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from statistics import median_high
 
@@ -16,12 +15,12 @@ from koja.errors import InputError
 from koja.runs.checkpoint_format import Checkpoint, Identity, RunState
 from koja.system.signals import StopSignals
 from koja.training.callbacks.checkpoint import CheckpointCallback
-from koja.training.callbacks.export_check import ExportCheck
 from koja.training.callbacks.intervals import IntervalCallback, SegmentEnded, Stops
 from koja.training.callbacks.lr_schedulers import SchedulerCallback
 from koja.training.callbacks.metrics_writer import MetricsWriter
 from koja.training.callbacks.pretrained import LeaveOutPretrained
 from koja.training.callbacks.report import ReportCallback
+from koja.training.checks import ExportCheck
 from koja.training.stage import Model, Stage
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer
@@ -85,10 +84,9 @@ def fit(
     ]
     trainer = make_trainer(attempt.config, stage, runner, callbacks)
     try:
-        with suppress(SegmentEnded):
-            trainer.fit(
-                model.module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True
-            )
+        trainer.fit(model.module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True)
+    except SegmentEnded:
+        return
     except MisconfigurationException as error:
         raise InputError(f"Lightning refuses this set-up: {error}") from error
     finally:

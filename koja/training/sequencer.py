@@ -1,43 +1,59 @@
 """Takes one rank through a run: checks the set-up, opens the folder, fits each segment in turn, and exports."""
 
 import logging
+import platform
 from collections.abc import Callable
 from dataclasses import replace
+from importlib.metadata import version
 
 import torch
 
+from koja import __version__
 from koja.config.plan import Plan
 from koja.config.segments import Segment
 from koja.config.stages import base_run, has_base
 from koja.contract import ModuleOffer
+from koja.data.cache import digest
+from koja.distributed.collectives import gather
 from koja.distributed.ranks import Ranks
+from koja.errors import InputError
 from koja.reports.pages import refresh_run_report
 from koja.runs import checkpoints
-from koja.runs.checkpoint_format import Checkpoint
+from koja.runs.checkpoint_format import Checkpoint, Identity
 from koja.runs.folder import Run
 from koja.runs.model import BaseNetwork, base_of, export, load_with_blueprint
 from koja.runs.trust import foreign_packages
 from koja.system.display import short
-from koja.system.processes import keep_freed_memory
-from koja.system.signals import StopSignals
+from koja.system.processes import end_children, keep_freed_memory
+from koja.system.signals import Stopped, StopSignals
 from koja.trackers import Trackers, check_installed
 from koja.training.callbacks.metrics_writer import MetricsWriter
 from koja.training.callbacks.report import ReportCallback
 from koja.training.checks import check_stages
 from koja.training.claim import Claim
 from koja.training.fit import Attempt, fit
-from koja.training.identity import identify
 from koja.training.outcome import Outcome
 from koja.training.stage import Model, Stage, open_stage, open_stages
 from koja.training.step.micro_batches import MicroBatchRunner, is_sharded
-from koja.training.trainer import make_trainer, quieten_lightning
+from koja.training.trainer import choose_device, make_trainer, quieten_lightning
 
 log = logging.getLogger(__name__)
 
 
-def train_segments(
-    plan: Plan, ranks: Ranks, signals: StopSignals, deadline: float | None, on_open: Callable[[Run], None]
-) -> str:
+def run_rank(plan: Plan, ranks: Ranks, signals: StopSignals, on_open: Callable[[Run], None]) -> Outcome:
+    """Live the life of one rank, from joining the others to leaving no process behind."""
+    try:
+        ranks.join(on_gpu=choose_device(plan.config["trainer"], ranks).type == "cuda")
+        outcome = Outcome("finished", 0, _train_segments(plan, ranks, signals, on_open))
+    except (Exception, Stopped, SystemExit) as error:
+        outcome = Outcome.of(error)
+    end_children()
+    if outcome.status != "failed":  # After a failure, the other ranks may never answer.
+        ranks.leave()
+    return outcome
+
+
+def _train_segments(plan: Plan, ranks: Ranks, signals: StopSignals, on_open: Callable[[Run], None]) -> str:
     """Train a run to its end, and return the text to print. `on_open` is called once the folder may be written to."""
     config, claim = plan.config, Claim(plan)
     quieten_lightning()
@@ -51,7 +67,7 @@ def train_segments(
     # Any rank may be the one that fills a cache, and libraries that see the other ranks save only on rank 0.
     with ranks.hide_process_group():
         stages = open_stages(config, resumed, is_sharded=is_sharded(config, ranks))
-    identity = identify(stages, ranks)
+    identity = _identify(stages, ranks)
     if not ranks.from_leader(lambda: claim.has_work(identity)):
         return ""
     segments = ranks.from_leader(lambda: claim.lay_out_segments(stages))
@@ -66,7 +82,7 @@ def train_segments(
     try:
         metrics = MetricsWriter(run, config, resumed, trackers.log, is_leader=ranks.is_leader)
         report = ReportCallback(metrics, ranks, has_whole_model=not is_sharded(config, ranks))
-        attempt = Attempt(config, identity, segments, ranks, signals, deadline, metrics, report)
+        attempt = Attempt(config, identity, segments, ranks, signals, plan.deadline, metrics, report)
         stage, model = sequencer.fit_all(attempt)
         closing_words = ranks.from_leader(lambda: _finish(attempt, stage, model))
     except BaseException as error:
@@ -106,14 +122,8 @@ class _Sequencer:
             with self.ranks.hide_process_group():
                 stage = self._stage_for(segment, checkpoint)
                 model = self._built or stage.build(base)
-            fit(
-                attempt,
-                segment,
-                stage,
-                model,
-                checkpoint,
-                until_tick=None if following is None else following.from_tick,
-            )
+            until_tick = None if following is None else following.from_tick
+            fit(attempt, segment, stage, model, checkpoint, until_tick)
             if following is not None and following.stage == segment.stage:
                 checkpoint = self.ranks.from_leader(lambda: checkpoints.newest_whole(attempt.metrics.run))
             else:
@@ -145,14 +155,27 @@ class _Sequencer:
         return open_stage(stage.config, context, stage.first_tick)
 
 
+def _identify(stages: list[Stage], ranks: Ranks) -> Identity:
+    """Work out the run's identity, and refuse ranks that read different data. All ranks must call this."""
+    with ranks.hide_process_group():  # A data module may read its data only now.
+        fingerprints = {stage.name: stage.data.fingerprint() for stage in stages}
+        pins = {stage.name: stage.data.pins() for stage in stages}
+        last_tick = stages[-1].last_tick
+    in_order = list(fingerprints.values())
+    fingerprint = in_order[0] if len(set(in_order)) == 1 else digest(in_order)
+    if len(set(gather([fingerprint]))) > 1:
+        raise InputError("The ranks read different data: data.path must hold the same records on every node.")
+    packages = {name: version(name) for name in ("torch", "pytorch-lightning", "numpy")}
+    versions = {"koja": __version__, "python": platform.python_version(), **packages}
+    return Identity(
+        max_ticks=last_tick, fingerprint=fingerprint, fingerprints=fingerprints, pins=pins, versions=versions
+    )
+
+
 def _place_of(checkpoint: Checkpoint, segments: list[Segment]) -> int:
     """Find the segment that goes on from a checkpoint. A stage's last checkpoint still belongs to that stage."""
-    state = checkpoint.state
-    return max(
-        place
-        for place, segment in enumerate(segments)
-        if segment.stage == state.stage and segment.from_tick <= state.tick
-    )
+    stage, tick = checkpoint.state.stage, checkpoint.state.tick
+    return max(place for place, segment in enumerate(segments) if segment.stage == stage and segment.from_tick <= tick)
 
 
 def _finish(attempt: Attempt, stage: Stage, model: Model) -> str:
