@@ -24,7 +24,15 @@ FEW_STEPS = {
 }
 NOT_KOJA = ("make", "source", "pip", "torchrun", "pytest", "cd")
 NEEDS_HARDWARE = re.compile("trainer=(gpu|ddp|fsdp)|launcher=slurm")
-RUN_ELSEWHERE = {"installing.md", "contributing.md", "architecture.md", "benchmarks.md", "configuration.md", "input.md"}
+RUN_ELSEWHERE = {
+    "api.md",
+    "installing.md",
+    "contributing.md",
+    "architecture.md",
+    "benchmarks.md",
+    "configuration.md",
+    "input.md",
+}
 PAGES = [ROOT / "README.md", *(page for page in sorted((ROOT / "docs").glob("*.md")) if page.name not in RUN_ELSEWHERE)]
 
 

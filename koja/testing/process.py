@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from koja import cli
+from koja.system.processes import limit_spinning
 
 _PRELOADED = ["koja.cli.train", "koja.launch.supervisor", "transformers.modeling_layers"]
 
@@ -47,6 +48,7 @@ class Process:
         self._outputs = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
         for output in self._outputs:
             output.touch()
+        limit_spinning()  # The server imports torch before any command could set this.
         multiprocessing.set_forkserver_preload(_PRELOADED)
         context = multiprocessing.get_context("spawn") if fresh else multiprocessing.get_context("forkserver")
         settings = main, self.arguments, self._outputs, cwd or Path.cwd(), {**os.environ, **(env or {})}

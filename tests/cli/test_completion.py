@@ -13,7 +13,7 @@ from koja.cli import VERBS
 from koja.cli.completion import answer
 
 TOY = f"--config-dir {shlex.quote(str(TOY_CONF))}"
-STORED = shlex.quote(str(ROOT / "tests/runs/stored/format-1/run"))
+STORED = shlex.quote(str(ROOT / "tests/release/stored/format-1/run"))
 PATHS = "<paths>"
 
 

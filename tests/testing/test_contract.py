@@ -7,8 +7,8 @@ from support import TOY_CONF, summary
 
 from koja.config.compose import Request
 from koja.config.overrides import parse
-from koja.training.stage import open_stages
 from koja.testing import Contract, ContractError, Process, tiny_presets
+from koja.training.stage import open_stages
 
 VARIANTS = "ud_tiny model=ud_embeds", "sae_tiny data.max_cache_gb=0 data.block_tokens=1000"
 
