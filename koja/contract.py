@@ -47,7 +47,7 @@ class NetworkOffer(_Offer):
 
 @dataclass(frozen=True)
 class LayerOffer(_Offer):
-    """What any `nn.Module` within the model may define."""
+    """What any `nn.Module` within the model may define. A callback may define `transient_attributes` too."""
 
     is_pretrained: bool = False
     """Set this if the constructor loads the layer's frozen weights, so that checkpoints can leave them out."""
@@ -55,6 +55,8 @@ class LayerOffer(_Offer):
     """For each buffer that a forward pass changes, the rule that merges the changes of several micro-batches."""
     blocks_to_shard: Callable[[], Sequence[Any]] = list
     """`blocks_to_shard()` returns the submodules whose weights FSDP gathers only while they run."""
+    transient_attributes: Sequence[str] = ()
+    """The attributes that change during training, but that a resumed run does not need, so that koja does not save them."""
 
 
 class DataOffer:

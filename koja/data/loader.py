@@ -63,11 +63,9 @@ class ValidationSteps:
         self.slots = deal(len(batches), rank, ranks)
 
     def __len__(self) -> int:
-        return max(1, len(self.slots))
+        return len(self.batches)
 
     def __iter__(self) -> Iterator[Step]:
-        if not self.slots:  # Without a step, Lightning would skip this rank's hooks, and the others would wait for it.
-            yield Step(0, 0, 0, 1, [])
         for slot in self.slots:
             reseed(self.seed, "load validation", slot)
             indices = self.batches[slot]
@@ -76,22 +74,40 @@ class ValidationSteps:
 
 @dataclass
 class TrainingLoader(Iterable[Step]):
-    """Yields the steps from `start` on. It has no length, which Lightning would compare with its restored counter."""
+    """Yields the steps from `start` on: one epoch of them if it is given an epoch's length, and otherwise all."""
 
     steps: TrainingSteps
     start: int
     workers: int | Mapping[int, int]
     pin_memory: bool = False
+    length: int | None = None
+
+    @property
+    def dataset(self) -> Any:
+        """The user's Dataset, if the data module is an adapter."""
+        return self.steps.data.train_dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self.steps.data.batch_size
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("This data has no epochs, so its loader has no length.")
+        return self.length
 
     def __iter__(self) -> Iterator[Step]:
+        return itertools.islice(self.steps_from(self.start), self.length)
+
+    def steps_from(self, start: int) -> Iterator[Step]:
         table = self.workers if isinstance(self.workers, Mapping) else {0: self.workers}
-        counts = {self.start: table[max(step for step in table if step <= self.start)]}
+        counts = {start: table[max(step for step in table if step <= start)]}
         for step, workers in sorted(table.items()):
-            if step > self.start and workers != counts[max(counts)]:
+            if step > start and workers != counts[max(counts)]:
                 counts[step] = workers
         spans = [*itertools.starmap(range, itertools.pairwise(counts)), itertools.count(max(counts))]
         later = map(self._load, spans[1:], [*counts.values()][1:])  # Each span starts its workers when its turn comes.
-        return _timed(itertools.chain(self._load(spans[0], counts[self.start]), itertools.chain.from_iterable(later)))
+        return _timed(itertools.chain(self._load(spans[0], counts[start]), itertools.chain.from_iterable(later)))
 
     def _load(self, numbers: Iterable[int], workers: int) -> Iterator[Step]:
         if not workers:  # A DataLoader would only add to the wait.

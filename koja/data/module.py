@@ -134,7 +134,7 @@ class ScheduledDataModule(LightningDataModule, DataOffer, ABC):
         context, place = self.run_context, self._rank_and_world_size()
         steps = TrainingSteps(self, self.run_schedule, self.seed, self.budget_steps, *place, context.evens_out_ranks)
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return TrainingLoader(steps, context.first_step, self.workers_from_step(), pin_memory=on_gpu)
+        return TrainingLoader(steps, 0, self.workers_from_step(), on_gpu, self.run_schedule.steps_per_epoch)
 
     def val_dataloader(self) -> ValidationSteps:
         batches, limit = self.validation_batches(), self.run_context.limit_val_batches

@@ -1,7 +1,7 @@
 """A `Step` is what a loader delivers: one rank's share of one global batch."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -38,6 +38,8 @@ class Step:
         self.waited_seconds = 0.0
         """How long training waited for the loader to deliver this step."""
         self.runner: Callable[[Step], Iterator[Any]] | None = None
+        self.transfer: Callable[[Step], Any] | None = None
+        self.transferred: Any = None
 
     @property
     def progress(self) -> float:
@@ -57,8 +59,43 @@ class Step:
         self.share = [micro._replace(batch=pin_memory(micro.batch)) for micro in self.share]
         return self
 
-    def __getitem__(self, key: Any) -> NoReturn:
-        raise InputError(
-            "Hooks and a manually optimised training_step receive a koja.Step, not a batch. "
-            "In training_step, loop with `for batch in step.micro_batches():` and step the optimiser after the loop."
-        )
+    @property
+    def batch(self) -> Any:
+        """This rank's micro-batch, on the device. A step that has only one passes indexing and attributes on to it."""
+        if len(self.share) != 1:
+            raise _NotOneBatchError(
+                "Hooks and a manually optimised training_step(step) receive a koja.Step. It stands for the batch only "
+                f"on a rank that has exactly one micro-batch, and this one has {len(self.share)}. Set "
+                "data.micro_batch_size to the batch size divided by the number of ranks. Or, in training_step, loop "
+                "with `for batch in step.micro_batches():` and step the optimiser after the loop."
+            )
+        if self.transferred is None:
+            self.transferred = self.share[0].batch if self.transfer is None else self.transfer(self)
+        return self.transferred
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "share":  # pickle asks for such names before the step has any attribute.
+            raise AttributeError(name)
+        return getattr(object.__getattribute__(self, "batch"), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.batch[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.batch[key] = value
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.batch)
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def __contains__(self, item: Any) -> bool:
+        return item in self.batch
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class _NotOneBatchError(InputError, AttributeError):
+    """This is an AttributeError too, so that `hasattr` works on a step."""

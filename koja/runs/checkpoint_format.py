@@ -6,7 +6,7 @@ field to `RunState`, with a default for the checkpoints that lack it, and fill i
 
 import zipfile
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypedDict
 
@@ -27,6 +27,33 @@ class Best(TypedDict):
     tick: int
     value: float
     checkpoint: str
+
+
+class Attribute(TypedDict):
+    """An attribute of a layer or a callback, as `training/state/encoding.py` encodes it."""
+
+    by_rank: list[Any]
+    is_from_start: bool
+    """Whether only a start hook has set it."""
+
+
+class TrainingState(TypedDict):
+    """The state of training that Lightning's own part of a checkpoint leaves out."""
+
+    attributes: dict[str, Attribute]
+    data_settings: dict[str, Any]
+    metrics: dict[str, Any]
+    """The sums of what has been logged in this epoch, and the values that callbacks can see."""
+    groups: list[list[list[str]]]
+    """The names of the weights in each parameter group of each optimiser."""
+    gradients: dict[int, torch.Tensor]
+    """The gradients, if the module may carry them from one step to the next."""
+    pruned: dict[str, tuple[torch.Tensor, torch.Tensor]]
+    """The unmasked values and the mask of each pruned tensor."""
+    should_stop: bool
+    """Whether a stop is waiting for `min_epochs` or `min_steps`."""
+    validates_every_epoch: bool
+    depends_on_validation: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +95,7 @@ class RunState(Identity):
     """The latest value of each metric."""
     pretrained: str | None = None
     """A digest of the frozen pretrained weights, which the checkpoint leaves out."""
+    training: TrainingState | None = None
 
 
 class Checkpoint(NamedTuple):
@@ -80,17 +108,15 @@ class DamagedCheckpointError(InputError):
 
 
 def add_state(content: Content, state: RunState) -> None:
-    """Add koja's state, and make Lightning's counters say that `state.step` batches are done and an epoch is next.
+    content["koja"] = {"format": FORMAT, **vars(state)}
 
-    Lightning guesses from these counters whether to repeat a validation, and whether to call on_train_epoch_start,
-    where modules freeze their layers. They must therefore not depend on the hook from which the save was made.
-    """
-    content["koja"] = {"format": FORMAT, **asdict(state)}
-    content["epoch"] = 0
-    loop, phases = content["loops"]["fit_loop"], ("ready", "started", "processed", "completed")
-    for span in ("total", "current"):
-        loop["epoch_loop.batch_progress"][span] = dict.fromkeys(phases, state.step)
-        loop["epoch_progress"][span] = dict.fromkeys(phases, 0) | {"ready": 1}
+
+def fold_masks(content: Content, names: Iterable[str]) -> None:
+    """Replace each named tensor's `_orig` and `_mask`, which pruning stores in its place, by their product."""
+    for state in filter(None, (content["state_dict"], content.get("current_model_state"))):
+        for name in names:
+            if f"{name}_orig" in state:
+                state[name] = state.pop(f"{name}_orig") * state.pop(f"{name}_mask")
 
 
 def weights(content: Content) -> dict[str, Any]:

@@ -1,27 +1,31 @@
-"""The callback that decides, by the run's ticks, when to validate, log, save and stop.
+"""Decides, by the run's ticks, when the loop validates, logs, saves and stops."""
 
-It acts between steps, just before the next one begins. Only then have the module's own end-of-batch hook and the
-step's validation run, so a checkpoint never catches a step half done.
-"""
-
+import logging
 import math
 import time
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import EarlyStopping
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from koja.config.stages import Config
+from koja.data.adapters import Adapter
 from koja.data.step import Step
 from koja.distributed.collectives import gather
-from koja.seeding import reseed
+from koja.runs.checkpoint_format import RunState
 from koja.system.signals import Stopped, StopSignals
 from koja.training.callbacks.checkpoint import CheckpointCallback
 from koja.training.callbacks.metrics_writer import MetricsWriter
-from koja.training.stage import Stage
+from koja.training.callbacks.report import Reporter
+from koja.training.hooks import has_user_hook
 from koja.training.step.micro_batches import MicroBatchRunner
 
+log = logging.getLogger(__name__)
 _DEFAULT_VALIDATIONS = 10
 _DEFAULT_LOG_ROWS = 200
+_HOOKS_THAT_SEE_VALIDATION = ("on_validation_epoch_end", "on_validation_end", "on_train_epoch_start", "on_train_epoch_end")
 
 
 class Stops(NamedTuple):
@@ -35,103 +39,145 @@ class Stops(NamedTuple):
 
 
 class SegmentEnded(BaseException):
-    """Leaves Lightning's loop, after a save, when the next segment begins before this one's budget is spent."""
+    """Leaves the loop, after a save, when the next segment begins before this one's budget is spent."""
 
 
-class IntervalCallback(Callback):
+class Intervals(Callback):
     def __init__(
         self,
-        stage: Stage,
         config: Config,
         stops: Stops,
         runner: MicroBatchRunner,
-        writer: MetricsWriter,
         saver: CheckpointCallback,
+        reporter: Reporter,
+        resumed: RunState | None,
     ) -> None:
-        self.stage, self.stops, self.runner, self.writer, self.saver = stage, stops, runner, writer, saver
+        self.stops, self.runner, self.saver, self.reporter, self._resumed = stops, runner, saver, reporter, resumed
+        self.stage = runner.stage
+        self.writer: MetricsWriter = saver.writer
         self._validate_every = config["validation"]["every_ticks"]
+        self._epochs_between_validations = config["trainer"].get("check_val_every_n_epoch")
         self._log_every = config["logger"]["every_ticks"]
         self._save_every = config["checkpoint"]["every_ticks"]
-        self._budget_ticks = stage.last_tick - stage.first_tick
-        self._handled_step = stage.step
+        self._budget_ticks = self.stage.last_tick - self.stage.first_tick
+        self._span = self.stage.tick, self.stage.tick
+        """The ticks before and after the latest step."""
+        self._row: dict[str, float] = {}
         self._validated: dict[str, float] = {}
+        self._has_checked_state = False
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        """Tell callbacks how often the run validates, before their own `setup` asks."""
+        self._choose_validation(trainer)
+
+    def start(self, trainer: Trainer) -> None:
+        self._choose_validation(trainer)  # Only now are the schedulers known.
         self.stops.signals.defer()
         self.writer.begin_stage(self.stage)
-        trainer.val_check_batch = math.inf
-        trainer.should_stop = self.stage.step >= self.stops.last_step
-        reseed(self.stage.seed, "start", device=module.device)
 
-    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Step, batch_idx: int) -> None:
-        self._between_steps(trainer)
-        reseed(self.stage.seed, "step", batch.index, device=module.device)
-        self._step_began = time.perf_counter()
+    def _choose_validation(self, trainer: Trainer) -> None:
+        """Validate at the end of each epoch by default, as Lightning does, if the training may act on the result."""
+        steps = self.stage.schedule.steps_per_epoch
+        acts = bool(trainer.early_stopping_callbacks) or any(
+            isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs
+        )
+        is_ordinary = isinstance(self.stage.data, Adapter)
+        may_act = acts or self.runner.is_stock_manual or (is_ordinary and has_user_hook(trainer, *_HOOKS_THAT_SEE_VALIDATION))
+        if self._resumed is not None:
+            may_act = self._resumed.training is not None and self._resumed.training["validates_every_epoch"]
+        self.saver.validates_every_epoch = may_act and steps is not None
+        self._epochs = self._epochs_between_validations
+        if steps is not None and self._epochs is None:
+            is_one_epoch = self._validate_every == self.stage.schedule.ticks_before(steps)
+            if not trainer.enable_validation or is_one_epoch or (self._validate_every is None and may_act):
+                self._epochs = 1
+        trainer.check_val_every_n_epoch = self._epochs
 
-    def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Step, batch_idx: int
-    ) -> None:
-        self.stage.step = batch.index + 1
-        self.writer.count_step(batch.waited_seconds, time.perf_counter() - self._step_began)
-        trainer.val_check_batch = 1 if self._is_due(self._validate_every, _DEFAULT_VALIDATIONS) else math.inf
-        trainer.should_stop |= self.stage.step >= self.stops.last_step  # This also makes Lightning validate.
+    def count_step(self, step: Step, worked_seconds: float) -> None:
+        self.move_to(step.index + 1)
+        self.writer.count_step(step.waited_seconds, worked_seconds)
 
-    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self.runner.losses.check()
-        reseed(self.stage.seed, "validation start", device=module.device)
+    def move_to(self, step: int) -> None:
+        self.stage.step = step
+        self._span = self._span[1], self.stage.tick
 
-    def on_validation_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        reseed(self.stage.seed, "validation end", device=module.device)
+    def agree(self, trainer: Trainer) -> None:
+        """Agree on whether to save or stop. Ranks hear of signals and read their clocks at different moments."""
+        is_late = self.stops.deadline is not None and time.monotonic() >= self.stops.deadline
+        by_rank = gather([(self.stops.signals.received, is_late, self.saver.is_overdue(), bool(trainer.should_stop))])
+        self._signal, self._is_late, self._is_save_overdue, trainer.should_stop = map(max, zip(*by_rank, strict=True))
 
-    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        values = self.runner.metrics.collect(validation=True)
-        if not trainer.sanity_checking:
-            self._validated = values
-            self.writer.publish(trainer, values)
+    def is_validation_due(self, trainer: Trainer, *, is_stopping: bool) -> bool:
+        if not trainer.enable_validation:
+            return False
+        if is_stopping or self.stage.step >= self.stops.last_step:
+            return True
+        if self._epochs is not None:
+            return trainer.is_last_batch and (trainer.current_epoch + 1) % self._epochs == 0
+        return self._is_due(self._span, self._validate_every, _DEFAULT_VALIDATIONS)
 
-    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._between_steps(trainer, is_last=True)
+    def may_log(self, step: int) -> bool:
+        """Say whether a step will probably get a row, so that it is worth measuring its gradient."""
+        span, steps = (self._span[1], self.stage.tick_before(step + 1)), self.stage.schedule.steps_per_epoch
+        return (
+            self._is_due(span, self._log_every, _DEFAULT_LOG_ROWS)
+            or self._is_due(span, self._validate_every, _DEFAULT_VALIDATIONS)
+            or step + 1 >= self.stops.last_step
+            or (steps is not None and (step + 1) % steps == 0)
+        )
 
-    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.writer.end_stage()
+    def add_to_row(self, values: Mapping[str, float], *, is_validation: bool = False) -> None:
+        (self._validated if is_validation else self._row).update(values)
 
-    def _between_steps(self, trainer: Trainer, *, is_last: bool = False) -> None:
-        stops, tick = self.stops, self.stage.tick
-        has_stepped, self._handled_step = self.stage.step > self._handled_step, self.stage.step
-        # Ranks hear of signals and read their clocks at different moments, so they must agree on what to do.
-        is_late = stops.deadline is not None and time.monotonic() >= stops.deadline
-        by_rank = gather([(stops.signals.received, is_late, self.saver.is_overdue())])
-        signal_number, is_late, is_save_overdue = map(max, zip(*by_rank, strict=True))
-        # A time limit waits for one step, so that repeating a command always gets somewhere.
-        is_run_over = is_last and stops.next_segment_tick is None
-        must_stop = (signal_number or (is_late and has_stepped)) and not is_run_over
+    def after_step(self, trainer: Trainer, *, is_last: bool) -> None:
+        """Log, save and stop as is due. All hooks of the step have run, so a checkpoint never holds half of one."""
+        stops, tick, metrics = self.stops, self.stage.tick, self.runner.metrics
+        must_stop = (self._signal or self._is_late) and not (is_last and stops.next_segment_tick is None)
         is_handover = not is_last and stops.next_segment_tick is not None and tick >= stops.next_segment_tick
-        if has_stepped:
-            self._log_and_save(trainer, is_last=is_last, must_save=must_stop or is_handover or is_save_overdue)
-        if must_stop:
-            raise Stopped(signal_number or None, tick)
-        if is_handover:
-            raise SegmentEnded
-
-    def _log_and_save(self, trainer: Trainer, *, is_last: bool, must_save: bool) -> None:
-        tick, metrics = self.stage.tick, self.runner.metrics
-        validated, self._validated = self._validated, {}
-        if is_last or validated or self._is_due(self._log_every, _DEFAULT_LOG_ROWS):
+        (row, self._row), (validated, self._validated) = (self._row, {}), (self._validated, {})
+        if is_last or row or validated or self._is_due(self._span, self._log_every, _DEFAULT_LOG_ROWS):
             self.runner.losses.check()
-            self.writer.write_row(trainer, tick, metrics.collect(validation=False), validated, metrics.on_bar)
-        metrics.discard(validation=False)
+            metrics.epoch.read_devices()
+            row = self.runner.optimizer_values() | metrics.step_values() | row
+            self.writer.write_row(tick, row, validated, metrics.on_bar, is_last=is_last)
         is_best = self.saver.update_best(validated)
-        if is_last or is_best or must_save or self._is_due(self._save_every):
+        if is_last or is_best or must_stop or is_handover or self._is_save_overdue or self._is_due(self._span, self._save_every):
             self.runner.losses.check()
             self.saver.save(trainer, is_last=is_last)
+        elif not self._has_checked_state:  # State that cannot be saved is refused at once, before work can be lost.
+            self.saver.check_state()
+        self._has_checked_state = True
         self.writer.advance(tick)
+        if must_stop:
+            raise Stopped(self._signal or None, tick)
+        if is_handover:
+            raise SegmentEnded
+        self.reporter.refresh_if_due(trainer.lightning_module, self.stage)
 
-    def _is_due(self, every_ticks: int | None, default_times: int | None = None) -> bool:
-        """Say whether the latest step reached or passed a multiple of `every_ticks` on the run's clock.
+    def stop_if_signalled(self, trainer: Trainer) -> None:
+        """Stop without a save, in work that comes after the last checkpoint."""
+        self.agree(trainer)
+        if self._signal:
+            raise Stopped(self._signal, self.stage.tick)
+
+    def finish(self, trainer: Trainer, values: Mapping[str, float], *, stopped_early: bool) -> None:
+        """Add what the end hooks logged to the last row, and announce an early stop."""
+        self.writer.end_stage()
+        self.writer.finish_last_row(self.stage.tick, values)
+        self.writer.early_stop = None
+        if stopped_early:
+            stoppers = [callback for callback in trainer.early_stopping_callbacks if isinstance(callback, EarlyStopping)]
+            causes = [getattr(callback, "stopping_reason_message", None) for callback in stoppers]
+            cause = next(filter(None, causes), "A hook set trainer.should_stop.").removesuffix(" Signaling Trainer to stop.")
+            self.writer.early_stop = f"Stopped early at tick {self.stage.tick:,} of {self.stage.last_tick:,}. {cause}"
+            log.info("%s", self.writer.early_stop)
+
+    def _is_due(self, span: tuple[int, int], every_ticks: int | None, default_times: int | None = None) -> bool:
+        """Say whether a step over this span of ticks reaches or passes a multiple of `every_ticks`.
 
         Without `every_ticks`, the stage's budget is divided into `default_times` intervals from the stage's start.
         """
-        before, after = self.stage.tick_before(self.stage.step - 1), self.stage.tick
+        before, after = span
         if every_ticks is not None:
             return after // every_ticks > before // every_ticks
         if default_times is None:

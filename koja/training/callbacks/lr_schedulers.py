@@ -1,49 +1,41 @@
-"""Makes torch's learning-rate schedulers work in a run that Lightning sees as one epoch, and whose budget may grow."""
+"""Checks torch's learning-rate schedulers against the budget, and has them follow a budget that was raised."""
 
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import OneCycleLR
 
-from koja.data.step import Step
 from koja.errors import InputError
 from koja.training.stage import Stage
 
-_CYCLE_LENGTHS = ("total_steps", "_schedule_phases")
+_LENGTHS = ("total_steps", "_schedule_phases", "T_max", "total_iters")
 
 
 class SchedulerCallback(Callback):
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-        self._cycles: list[tuple[OneCycleLR, dict[str, Any]]] = []
+        self._lengths: list[tuple[Any, dict[str, Any]]] = []
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         """Check the schedulers, which are built by now but not yet restored from the checkpoint."""
         for config in trainer.lr_scheduler_configs:
-            if isinstance(scheduler := config.scheduler, ReduceLROnPlateau):
+            scheduler, interval = config.scheduler, config.interval if module.automatic_optimization else None
+            self._lengths.append((scheduler, {name: value for name, value in vars(scheduler).items() if name in _LENGTHS}))
+            if interval == "epoch" and self.stage.schedule.steps_per_epoch is None:
+                raise InputError("This data has no epochs. Give the scheduler interval='step'.")
+            steps = self.stage.steps // config.frequency
+            if interval == "step" and isinstance(scheduler, OneCycleLR) and scheduler.total_steps < steps:
                 raise InputError(
-                    "ReduceLROnPlateau would make the weights depend on how often the run validates. Use a scheduler "
-                    "that counts steps or epochs, such as CosineAnnealingLR."
+                    f"OneCycleLR ends after {scheduler.total_steps:,} steps, and the budget has {steps:,}. Give it "
+                    "total_steps=self.trainer.estimated_stepping_batches."
                 )
-            if isinstance(scheduler, OneCycleLR):
-                self._cycles.append((scheduler, {name: vars(scheduler)[name] for name in _CYCLE_LENGTHS}))
-                is_stepped = module.automatic_optimization and config.interval == "step"
-                if is_stepped and scheduler.total_steps < (steps := self.stage.steps // config.frequency):
-                    raise InputError(
-                        f"OneCycleLR ends after {scheduler.total_steps:,} steps, and the budget has {steps:,}. Give it "
-                        "total_steps=self.trainer.estimated_stepping_batches."
-                    )
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        for scheduler, lengths in self._cycles:  # A checkpoint has the lengths of the budget that it was saved under.
-            vars(scheduler).update(lengths)
-
-    def on_train_batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Step, batch_idx: int
-    ) -> None:
-        for config in trainer.lr_scheduler_configs if module.automatic_optimization else ():
-            if config.interval == "epoch":
-                if self.stage.schedule.steps_per_epoch is None:
-                    raise InputError("This data has no epochs. Give the scheduler interval='step'.")
-                if (batch.index + 1) % (self.stage.schedule.steps_per_epoch * config.frequency) == 0:
-                    module.lr_scheduler_step(config.scheduler, None)
+    def follow_budget(self) -> None:
+        """Give back the lengths that the schedulers were built with. A checkpoint has those of its own budget."""
+        for scheduler, lengths in self._lengths:
+            if any(vars(scheduler)[name] != length for name, length in lengths.items()):
+                vars(scheduler).update(lengths)
+                # These schedulers derive each rate from the one before, which the shorter budget took down to zero.
+                if hasattr(scheduler, "_get_closed_form_lr"):
+                    for group, rate in zip(scheduler.optimizer.param_groups, scheduler._get_closed_form_lr(), strict=False):
+                        group["lr"] = rate

@@ -1,14 +1,17 @@
 """One pass over a step's micro-batches, which leaves the gradient of the whole global batch on every rank."""
 
+import inspect
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NoReturn
 
 import torch
 from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch import Tensor
+from torch.optim import Optimizer
 
 from koja.config.stages import Config
 from koja.data.step import MicroBatch, Step
@@ -16,6 +19,7 @@ from koja.distributed.collectives import gather
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 from koja.seeding import reseed
+from koja.training.hooks import has_user_hook
 from koja.training.stage import Stage
 from koja.training.step.buffers import BufferMerge
 from koja.training.step.gradients import GradientSum, OrderedGradientSum, give_gradients, take_gradients
@@ -23,39 +27,74 @@ from koja.training.step.loss_reduction import LossReducer
 from koja.training.step.metrics import MetricReducer
 from koja.training.step.side_effects import SideEffectWatch
 
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
 
 def is_sharded(config: Config, ranks: Ranks) -> bool:
     """Say whether each rank holds only a slice of the weights, and so of the gradient."""
     return config["trainer"]["strategy"] == "fsdp" and ranks.size > 1
 
 
+def takes_a_step(training_step: Callable[..., Any]) -> bool:
+    """Say whether a manually optimised `training_step` is written for a `koja.Step`, rather than for a batch."""
+    first, *others = inspect.signature(training_step).parameters.values()
+    return not others or first.name == "step" or "Step" in re.findall(r"\w+", str(first.annotation))
+
+
+def refuse_stock_manual(module: LightningModule, records: int, ranks: int) -> NoReturn:
+    raise InputError(
+        f"{type(module).__name__}.training_step(batch, batch_idx) steps its own optimiser, so each rank can give it "
+        f"only one micro-batch. Set data.micro_batch_size={math.ceil(records / ranks)}, or write it for the whole step:\n"
+        "    def training_step(self, step: koja.Step):\n"
+        "        optimizer = self.optimizers()\n"
+        "        optimizer.zero_grad()\n"
+        "        for batch in step.micro_batches():\n"
+        "            self.manual_backward(self.loss(batch))\n"
+        "        optimizer.step()"
+    )
+
+
 class MicroBatchRunner:
     """If the micro-batches have mean losses l and weights w, a pass leaves the gradient of Σ w·l / Σ w in `.grad`."""
 
-    def __init__(self, config: Config, stage: Stage, ranks: Ranks) -> None:
-        self.stage, self.ranks = stage, ranks
+    def __init__(self, config: Config, stage: Stage, ranks: Ranks, module: LightningModule) -> None:
+        self.stage, self.ranks, self.module = stage, ranks, module
         self.bitwise, self.is_sharded = config["bitwise"], is_sharded(config, ranks)
+        self.is_stock_manual = not module.automatic_optimization and not takes_a_step(module.training_step)
         self.metrics = MetricReducer()
+        self.watch_first_pass: Callable[[], AbstractContextManager[None]] = nullcontext
         self._passes = 0
         self._current: tuple[Step, MicroBatch] | None = None
+        self._logs_optimizers = False
+        self._optimizer_values: dict[str, Any] = {}
 
-    def attach(self, module: LightningModule) -> None:
+    def attach(self) -> None:
         """Take hold of the module, once it is on its device."""
-        self.module = module
+        module, trainer = self.module, self.module.trainer
         self.parameters = list(module.parameters())
         kind = OrderedGradientSum if self.bitwise else GradientSum
         self._gradients = kind(self.parameters, self.ranks, is_sharded=self.is_sharded)
         self._transfers = module.device.type != "cpu" or any(
-            is_overridden(hook, owner)
-            for owner in (module, self.stage.data)
-            for hook in ("transfer_batch_to_device", "on_after_batch_transfer")
+            is_overridden(hook, owner) for owner in (module, self.stage.data) for hook in _TRANSFER_HOOKS
         )
+        zeroes_itself = has_user_hook(trainer, "optimizer_zero_grad", "on_before_zero_grad") and not self.is_sharded
+        self.keeps_gradients = self.is_stock_manual or (module.automatic_optimization and zeroes_itself)
+        """Whether the user's code may look at, or add to, the gradients of an earlier step."""
         self.losses = LossReducer(self.stage.describe_micro_batch, module.device)
         self._buffers = BufferMerge(module, bitwise=self.bitwise)
         self._watch = SideEffectWatch(module, strict=self.bitwise or self.ranks.size > 1)
 
-    def begin_step(self, step: Step) -> None:
-        step.runner = self._run_pass
+    def follow_module(self) -> None:
+        """Look at the layers again, after hooks that may have frozen or pruned some."""
+        self._buffers.find_buffers()
+        self._watch.find_tensors()
+
+    def begin_step(self, step: Step, *, logs_optimizers: bool) -> None:
+        step.runner, step.transfer = self._run_pass, self._transfer_for_a_hook
+        self.metrics.begin_step(step.records)
+        self._logs_optimizers, self._optimizer_values = logs_optimizers, {}
+
+    def begin_training_step(self) -> None:
         self._passes = 0
 
     def _run_pass(self, step: Step) -> Iterator[Any]:
@@ -63,11 +102,12 @@ class MicroBatchRunner:
         self.refuse_inside_loop("Another loop began")
         self._passes += 1
         earlier = take_gradients(self.parameters)
+        watching, self.watch_first_pass = self.watch_first_pass, nullcontext
         self._watch.begin()
-        with self._buffers.diverted():
+        with watching(), self._buffers.diverted():
             for micro in step.share:
                 self._current = step, micro
-                with self.prepared(micro, "train", step.index, self._passes) as batch:
+                with self.prepared(step, micro, "train", step.index, self._passes) as batch:
                     yield batch
                 self._current = None
                 self._gradients.end_micro_batch()
@@ -77,18 +117,72 @@ class MicroBatchRunner:
         give_gradients(self.parameters, earlier)
         # Ranks ran different micro-batches, but the code after the loop must draw the same numbers on all of them.
         reseed(self.stage.seed, "after", step.index, self._passes, device=self.module.device)
-        # This calls on_after_backward, which should see the whole gradient.
+        if not self.module.automatic_optimization:
+            self.call_after_backward()
+
+    @contextmanager
+    def whole_step(self, step: Step) -> Iterator[Any]:
+        """Yield the rank's only micro-batch to a stock, manually optimised `training_step`."""
+        if len(step.share) != 1:
+            refuse_stock_manual(self.module, step.records, self.ranks.size)
+        self._passes, self._current = 1, (step, micro := step.share[0])
+        is_alone = self.ranks.size == 1 and not self.bitwise  # There is then nothing to merge.
+        watching, self.watch_first_pass = self.watch_first_pass, nullcontext
+        with watching(), nullcontext() if is_alone else self._buffers.diverted():
+            with self.prepared(step, micro, "train", step.index, self._passes) as batch:
+                yield batch
+            self._buffers.end_micro_batch(counts=micro.records > 0)
+        self._current = None
+        buffers, logged = zip(*gather([(self._buffers.local_state(), self.metrics.local_state())]), strict=True)
+        self._buffers.reduce(buffers, self.module.device)
+        self.metrics.reduce(logged)
+        reseed(self.stage.seed, "after", step.index, self._passes, device=self.module.device)
+
+    @contextmanager
+    def summing_at_once(self) -> Iterator[None]:
+        """Wrap a backward pass within `whole_step` in this, so that the optimiser can step right after it."""
+        assert self._current is not None
+        earlier = take_gradients(self.parameters)
+        yield
+        self._gradients.end_micro_batch()
+        with self.ranks.reveal_process_group():
+            losses, gradients = zip(*gather([(self.losses.local_state(), self._gradients.local_state())]), strict=True)
+            self._give_sum(self._current[0], losses, gradients)
+        give_gradients(self.parameters, earlier)
+        self.call_after_backward()
+
+    def call_after_backward(self) -> None:
+        """Call on_after_backward, which should see the whole gradient."""
         self.module.trainer.precision_plugin.post_backward(self.losses.mean, self.module)
 
     @contextmanager
-    def prepared(self, micro: MicroBatch, *key: int | str) -> Iterator[Any]:
+    def prepared(self, step: Step, micro: MicroBatch, *key: int | str, dataloader_idx: int = 0) -> Iterator[Any]:
         """Yield a micro-batch on the device, with the global generators seeded by `key` and its slot."""
         reseed(self.stage.seed, *key, micro.slot, device=self.module.device)
         self.metrics.records = micro.records
         with self.ranks.hide_process_group(), nullcontext() if micro.records else self.metrics.muted():
-            batch = self.module.trainer.precision_plugin.convert_input(micro.batch)
-            yield self.module._apply_batch_transfer_handler(batch) if self._transfers else batch
+            is_transferred = step.transferred is not None and len(step.share) == 1 and self._passes == 1
+            batch = step.transferred if is_transferred else self._transfer(micro.batch, dataloader_idx)
+            if len(step.share) == 1:
+                step.transferred = batch
+            yield batch
         self.metrics.records = None
+
+    def _transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        batch = self.module.trainer.precision_plugin.convert_input(batch)
+        if not self._transfers:
+            return batch
+        batch = self.module._on_before_batch_transfer(batch, dataloader_idx)
+        return self.module._apply_batch_transfer_handler(batch, dataloader_idx=dataloader_idx)
+
+    def _transfer_for_a_hook(self, step: Step) -> Any:
+        """Transfer the batch that on_train_batch_start asks for, without disturbing the draws that all ranks share."""
+        if self._transfers:
+            reseed(self.stage.seed, "transfer", step.index, step.share[0].slot, device=self.module.device)
+        batch = self._transfer(step.share[0].batch, 0)
+        if self._transfers:
+            reseed(self.stage.seed, "transferred", step.index, device=self.module.device)
+        return batch
 
     def weigh(self, loss: Tensor, weight: Any) -> Tensor | None:
         """Scale the current micro-batch's loss for its backward pass, or return None if it counts for nothing."""
@@ -105,20 +199,42 @@ class MicroBatchRunner:
         return loss if weight == step.records else loss * (weight / step.records)
 
     def _sum_over_ranks(self, step: Step) -> None:
-        # All three go in one message, since each round trip keeps every rank waiting.
-        local = self.losses.local_state(), self._gradients.local_state(), self._buffers.local_state()
-        losses, gradients, buffers = zip(*gather([local]), strict=True)
+        # All four go in one message, since each round trip keeps every rank waiting.
+        local = [part.local_state() for part in (self.losses, self._gradients, self._buffers, self.metrics)]
+        losses, gradients, buffers, logged = zip(*gather([local]), strict=True)
         self._buffers.reduce(buffers, self.module.device)
+        self.metrics.reduce(logged)
+        self._give_sum(step, losses, gradients)
+
+    def _give_sum(self, step: Step, losses: Sequence[Any], gradients: Sequence[Any]) -> None:
         weight = self.losses.reduce(step.index, losses)
         total = self._gradients.reduce(gradients)
         if total and weight not in (0, step.records):
             torch._foreach_mul_(list(total.values()), step.records / weight)
         give_gradients(self.parameters, total)
 
+    def measure_optimizer(self, optimizer: Optimizer) -> None:
+        """Note the learning rate and, in a step that may be logged, the norm of the gradient before it is clipped."""
+        optimizers = self.module.trainer.optimizers
+        suffix = f"/{optimizers.index(optimizer)}" if len(optimizers) > 1 and optimizer in optimizers else ""
+        if "lr" in optimizer.param_groups[0]:
+            self._optimizer_values[f"lr{suffix}"] = optimizer.param_groups[0]["lr"]
+        if self._logs_optimizers:
+            gradients = [weight.grad for group in optimizer.param_groups for weight in group["params"]]
+            dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients if grad is not None]
+            norm = torch.nn.utils.get_total_norm(dense)
+            scaler = self.module.trainer.scaler
+            if scaler is not None and scaler.is_enabled() and getattr(optimizer, "_step_supports_amp_scaling", False):
+                norm = norm / scaler._scale  # A fused optimiser unscales the gradient itself.
+            self._optimizer_values[f"grad_norm{suffix}"] = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+
+    def optimizer_values(self) -> dict[str, float]:
+        return {name: float(value) for name, value in self._optimizer_values.items()}
+
     @property
     def in_micro_batch(self) -> bool:
         return self._current is not None
 
     def refuse_inside_loop(self, what: str) -> None:
-        if self.in_micro_batch:
+        if self.in_micro_batch and not self.is_stock_manual:
             raise InputError(f"{what} before `for batch in step.micro_batches():` had run to its end.")

@@ -1,0 +1,65 @@
+"""The loop for validating and testing. Each batch is run once, by one rank, and a rank may have none."""
+
+from typing import Any
+
+from pytorch_lightning.loops import _EvaluationLoop
+from pytorch_lightning.loops.utilities import _no_grad_context
+from pytorch_lightning.trainer import call
+from pytorch_lightning.utilities import CombinedLoader
+
+from koja.data.step import Step
+from koja.seeding import reseed
+from koja.training.hooks import call_hook
+from koja.training.step.micro_batches import MicroBatchRunner
+
+
+class EvaluationLoop(_EvaluationLoop):
+    def __init__(self, stock: _EvaluationLoop, runner: MicroBatchRunner) -> None:
+        super().__init__(stock.trainer, stock._trainer_fn, stock._stage, False, stock.inference_mode)
+        self.runner = runner
+
+    def setup_data(self) -> None:
+        if self._combined_loader is None:
+            self._combined_loader = CombinedLoader(self._data_source.dataloader(), "sequential")
+            self._max_batches = [len(loader.batches) for loader in self._combined_loader.flattened]
+
+    @_no_grad_context
+    def run(self) -> list[dict[str, Any]]:
+        """Return a list that holds the logged values, reduced over all ranks."""
+        self.setup_data()
+        assert self._combined_loader is not None
+        trainer, metrics, seed = self.trainer, self.runner.metrics, self.runner.stage.seed
+        device = trainer.lightning_module.device
+        self.batch_progress.reset_on_run()
+        reseed(seed, "validation start", device=device)
+        self.on_run_start()
+        for place, (loader, batches) in enumerate(zip(self._combined_loader.flattened, self.max_batches, strict=True)):
+            metrics.dataloader_idx = place if self.num_dataloaders > 1 else None
+            for step in loader:
+                if step.index >= batches:  # A sanity check runs only the first few.
+                    break
+                self.batch_progress.is_last_batch = step.index == batches - 1
+                self._run_batch(step, metrics.dataloader_idx)
+        metrics.dataloader_idx = None
+        metrics.collect(metrics.validation)
+        reseed(seed, "validation end", device=device)
+        self._on_evaluation_epoch_end()
+        metrics.collect(metrics.validation)
+        self._on_evaluation_end()
+        metrics.collect(metrics.validation)
+        values = metrics.close(metrics.validation)
+        self._on_evaluation_model_train()
+        if trainer.sanity_checking:
+            metrics.visible.clear()
+        return [values]
+
+    def _run_batch(self, step: Step, dataloader_idx: int | None) -> None:
+        trainer, kind = self.trainer, "test" if self.trainer.testing else "validation"
+        with self.runner.prepared(step, step.share[0], "validation", dataloader_idx=dataloader_idx or 0) as batch:
+            arguments = self._build_kwargs(step, step.index, dataloader_idx)
+            self.batch_progress.increment_ready()
+            call_hook(trainer, f"on_{kind}_batch_start", *arguments.values())
+            step_arguments = self._build_step_args_from_hook_kwargs(arguments | {"batch": batch}, f"{kind}_step")
+            output = call._call_strategy_hook(trainer, f"{kind}_step", *step_arguments)
+            call_hook(trainer, f"on_{kind}_batch_end", output, *arguments.values())
+            self.batch_progress.increment_completed()

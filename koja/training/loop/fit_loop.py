@@ -1,0 +1,229 @@
+"""The training loop. It calls Lightning's hooks in Lightning's order, and keeps Lightning's counters.
+
+Lightning's own loop guesses from those counters what a checkpoint had already done. This one saves only between steps,
+after all of a step's hooks, its validation and the end of its epoch. The step's number then says all there is to know.
+"""
+
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from pytorch_lightning import Trainer
+from pytorch_lightning.loops import _FitLoop
+from pytorch_lightning.trainer import call
+from pytorch_lightning.utilities import CombinedLoader
+
+from koja.data.loader import TrainingLoader
+from koja.data.step import Step
+from koja.errors import InputError
+from koja.seeding import reseed
+from koja.training.callbacks.intervals import Intervals
+from koja.training.hooks import call_hook, has_user_hook
+from koja.training.state.keeper import StateKeeper
+from koja.training.step.micro_batches import MicroBatchRunner
+
+_SKIP_REST_OF_EPOCH = -1
+
+
+class FitLoop(_FitLoop):
+    def __init__(self, trainer: Trainer, runner: MicroBatchRunner, intervals: Intervals, keeper: StateKeeper) -> None:
+        stock = trainer.fit_loop
+        super().__init__(trainer, stock.min_epochs, stock.max_epochs)
+        self.epoch_loop, self.max_batches = stock.epoch_loop, stock.max_batches
+        self.runner, self.stage, self.intervals, self.keeper = runner, runner.stage, intervals, keeper
+        self._budget_epochs = self.max_epochs
+        self._steps_per_epoch = self.stage.schedule.steps_per_epoch
+        self._is_in_epoch = False
+
+    def run(self) -> None:
+        trainer, stage, intervals = self.trainer, self.stage, self.intervals
+        self._start()
+        while stage.step < intervals.stops.last_step and not self._must_stop_early():
+            if not self._is_in_epoch:
+                self._start_epoch()
+                if self._must_stop_early():
+                    break
+            has_trained = self._run_step(next(self._steps))
+            intervals.agree(trainer)
+            is_epoch_over = self.epoch_loop.batch_progress.is_last_batch
+            validates = has_trained and intervals.is_validation_due(trainer, is_stopping=self._must_stop_early())
+            if validates:
+                self._validate()
+            self.epoch_loop.update_lr_schedulers("step", update_plateau_schedulers=True)
+            if is_epoch_over:
+                intervals.add_to_row(self._end_epoch())
+            if validates or is_epoch_over:
+                intervals.agree(trainer)
+            intervals.after_step(trainer, is_last=stage.step >= intervals.stops.last_step or self._must_stop_early())
+        self._end()
+
+    def _run_step(self, step: Step) -> bool:
+        """Train on one step, and return False if the module skipped the rest of the epoch instead."""
+        trainer, loop, began = self.trainer, self.epoch_loop, time.perf_counter()
+        module, progress, batch_idx = trainer.lightning_module, loop.batch_progress, loop.batch_progress.current.ready
+        self.runner.begin_step(step, logs_optimizers=self.intervals.may_log(step.index))
+        progress.is_last_batch = batch_idx + 1 == self._steps_per_epoch
+        progress.increment_ready()
+        reseed(self.stage.seed, "step", step.index, device=module.device)
+        if skips := call_hook(trainer, "on_train_batch_start", step, batch_idx) == _SKIP_REST_OF_EPOCH:
+            progress.is_last_batch = True
+        else:
+            progress.increment_started()
+            arguments = OrderedDict(batch=step, **{"batch_idx": batch_idx} if self._takes_batch_idx else {})
+            if module.automatic_optimization:
+                outputs = loop.automatic_optimization.run(trainer.optimizers[0], batch_idx, arguments)
+            else:
+                outputs = loop.manual_optimization.run(arguments)
+        progress.increment_processed()
+        loop.update_lr_schedulers("step", update_plateau_schedulers=False)
+        if progress.is_last_batch:
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        if skips:
+            self._skip_rest_of_epoch()
+            return False
+        call_hook(trainer, "on_train_batch_end", self.runner.explained(outputs, step), step, batch_idx)
+        progress.increment_completed()
+        loop._batches_that_stepped += 1
+        if not self._skip_backward:
+            self.intervals.count_step(step, time.perf_counter() - began)
+        return True
+
+    def _validate(self) -> None:
+        trainer = self.trainer
+        self.runner.losses.check()
+        with self.keeper.validating(), self._changing_the_set_up(self._has_validation_hooks):
+            trainer.validating = True
+            call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
+            self.intervals.add_to_row(self.epoch_loop.val_loop.run()[0], is_validation=True)
+            trainer.training = True
+
+    def _start_epoch(self) -> None:
+        self.epoch_progress.increment_ready()
+        self._call_epoch_start_hooks()
+        self.epoch_progress.increment_started()
+        loop = self.epoch_loop
+        for progress in (loop.batch_progress, loop.scheduler_progress, loop.automatic_optimization.optim_progress):
+            progress.reset_on_run()
+        self._is_in_epoch = True
+
+    def _call_epoch_start_hooks(self) -> None:
+        trainer = self.trainer
+        reseed(self.stage.seed, "epoch start", trainer.current_epoch, device=trainer.lightning_module.device)
+        with self._changing_the_set_up(self._has_epoch_hooks):
+            call_hook(trainer, "on_train_epoch_start")
+        if trainer.accumulate_grad_batches != 1 and not self._skip_backward:
+            raise InputError("A hook sets trainer.accumulate_grad_batches. Use data.micro_batch_size instead.")
+
+    def _end_epoch(self) -> dict[str, float]:
+        """Run the hooks and the schedulers of an epoch's end, and return what was logged for the epoch."""
+        trainer, metrics = self.trainer, self.runner.metrics
+        self.epoch_progress.increment_processed()
+        metrics.collect(metrics.epoch)
+        reseed(self.stage.seed, "epoch end", trainer.current_epoch, device=trainer.lightning_module.device)
+        if self._has_epoch_hooks:
+            with self._changing_the_set_up(True):
+                call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
+                call._call_lightning_module_hook(trainer, "on_train_epoch_end")
+                metrics.collect(metrics.epoch)
+                call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=True)
+        if self.epoch_loop.batch_progress.is_last_batch:
+            self.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        self.epoch_progress.increment_completed()
+        self._is_in_epoch = False
+        return metrics.close(metrics.epoch)
+
+    def _start(self) -> None:
+        trainer, module = self.trainer, self.trainer.lightning_module
+        self.setup_data()
+        if trainer.enable_validation:
+            self.epoch_loop.val_loop.setup_data()
+        self._takes_batch_idx = "batch_idx" in self.epoch_loop._build_kwargs(OrderedDict(), None, 0)
+        self._has_epoch_hooks = has_user_hook(trainer, "on_train_epoch_start", "on_train_epoch_end")
+        self._has_validation_hooks = has_user_hook(trainer, "on_validation_epoch_end", "on_validation_end")
+        lacks_state = self._is_in_epoch and self.keeper.saved is None
+        self.intervals.start(trainer)
+        reseed(self.stage.seed, "start", device=module.device)
+        with self.keeper.starting():
+            call_hook(trainer, "on_train_start")
+            call._call_strategy_hook(trainer, "on_train_start")
+        self.intervals.saver.note_infinities(module)
+        self.runner.follow_module()
+        self._steps = self._loader.steps_from(self.stage.step)
+        if lacks_state:  # A checkpoint of koja 0.1 does not hold what these hooks did, such as freezing a layer.
+            self._call_epoch_start_hooks()
+
+    def _end(self) -> None:
+        """Run the end hooks. They come after the last checkpoint, so that a larger budget goes on without them."""
+        trainer, metrics = self.trainer, self.runner.metrics
+        stopped_early = self.stage.step < self.stage.steps
+        values = self._end_epoch() if self._is_in_epoch else {}
+        if self.max_epochs != self._budget_epochs and self.max_steps == -1 and not stopped_early:
+            self._update_batch_norm()
+        reseed(self.stage.seed, "end", device=trainer.lightning_module.device)
+        call_hook(trainer, "on_train_end")
+        call._call_strategy_hook(trainer, "on_train_end")
+        self.keeper.make_pruning_permanent()
+        metrics.collect(metrics.epoch)
+        self.intervals.finish(trainer, values | metrics.close(metrics.epoch), stopped_early=stopped_early)
+
+    def _update_batch_norm(self) -> None:
+        """Run the epoch that StochasticWeightAveraging adds for BatchNorm's statistics. It trains nothing."""
+        self._start_epoch()
+        if not self._skip_backward:
+            raise InputError("A hook changed trainer.max_epochs. Give the budget as max_epochs instead.")
+        count = self._steps_per_epoch or 0
+        loader = replace(self._loader, steps=replace(self._loader.steps, steps=self.stage.step + count))
+        for step, _ in zip(loader.steps_from(self.stage.step), range(count), strict=False):
+            self._run_step(step)
+            self.intervals.stop_if_signalled(self.trainer)
+        self._end_epoch()
+
+    def _skip_rest_of_epoch(self) -> None:
+        if self._steps_per_epoch is None:
+            raise InputError("on_train_batch_start returned -1 to end the epoch, but this data has no epochs.")
+        next_epoch = (self.trainer.current_epoch + 1) * self._steps_per_epoch
+        self.intervals.move_to(min(next_epoch, self.stage.steps))
+        self.epoch_loop.batch_progress.is_last_batch = self.stage.step == next_epoch
+        self._steps = self._loader.steps_from(self.stage.step)
+
+    @contextmanager
+    def _changing_the_set_up(self, has_hooks: bool) -> Iterator[None]:
+        """Wrap hooks that may freeze or prune layers, or change a setting of the data."""
+        if not has_hooks:
+            yield
+            return
+        settings = dict(self.keeper.data_settings.changed)
+        with self.keeper.data_settings.watching():
+            yield
+        self.runner.follow_module()
+        if settings != self.keeper.data_settings.changed:  # Workers hold a copy of the data, and have read ahead.
+            self._steps = self._loader.steps_from(self.stage.step)
+
+    def _must_stop_early(self) -> bool:
+        return self.trainer.should_stop and self._can_stop_early
+
+    def setup_data(self) -> None:
+        if self._combined_loader is None:
+            self._loader: TrainingLoader = self._data_source.dataloader()  # type: ignore[assignment]
+            self._combined_loader = CombinedLoader(self._loader, "max_size_cycle")
+
+    def load_state_dict(self, state_dict: dict[str, Any], prefix: str = "") -> None:
+        """Restore the count of optimiser steps, and derive the counts of epochs and batches from the stage's step."""
+        super().load_state_dict(state_dict, prefix)
+        step, batches = self.stage.step, self.epoch_loop.batch_progress
+        epoch, batch = divmod(step, self._steps_per_epoch or math.inf)
+        self._is_in_epoch = batch > 0
+        batches.reset()
+        batches.total.increment_by(step)
+        batches.current.increment_by(int(batch))
+        self.epoch_progress.reset()
+        self.epoch_progress.increment_by(int(epoch))
+        if self._is_in_epoch:
+            self.epoch_progress.increment_ready()
+            self.epoch_progress.increment_started()
+        self.epoch_loop.val_loop.restarting = True  # This keeps Lightning from repeating the sanity check.
+        self.keeper.regroup_optimizers()

@@ -1,0 +1,1 @@
+"""Saves and restores the training state that Lightning's own checkpoint leaves out."""

@@ -1,0 +1,226 @@
+"""Saves the state that nobody declared: whatever training changes in the attributes of layers and callbacks.
+
+An attribute is compared with what it was when training began, so constants cost a checkpoint nothing.
+"""
+
+import functools
+import logging
+from collections import deque
+from collections.abc import Collection, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from koja.contract import LayerOffer
+from koja.distributed.collectives import gather
+from koja.distributed.ranks import Ranks
+from koja.errors import InputError
+from koja.runs.checkpoint_format import Attribute
+from koja.training.state.encoding import Codec, Node, UnsaveableError, signature
+from koja.training.state.lightning_callbacks import attributes_saved_elsewhere
+
+log = logging.getLogger(__name__)
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MACHINERY = {*vars(LightningModule()), "log", "log_dict"} - {"training", *_HOOK_TABLES}
+_LIBRARIES = ("koja", "torch", "torchmetrics", "pytorch_lightning", "transformers", "peft")
+"""What a class of these packages keeps that cannot be saved is only a cache."""
+_DECLARING_HOOKS = ("get_extra_state", "on_save_checkpoint")
+_DELETED = ("deleted", None, None)
+
+
+class _Place(NamedTuple):
+    owner: Any
+    holder: MutableMapping[str, Any]
+    name: str
+
+
+class _TrainableFlags(dict[str, bool]):
+    """Stands for the `requires_grad` flags of a layer's weights, as if they were its attributes."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._weights = dict(layer.named_parameters(recurse=False))
+        super().__init__({name: weight.requires_grad for name, weight in self._weights.items()})
+
+    def __setitem__(self, name: str, flag: bool) -> None:
+        self._weights[name].requires_grad_(flag)
+
+
+class UndeclaredState:
+    """Follows the attributes of a module, its layers and the user's callbacks. Make it before the start hooks run."""
+
+    def __init__(self, trainer: Trainer, callbacks: list[Callback], packages: Collection[str], ranks: Ranks) -> None:
+        self.ranks = ranks
+        module = trainer.lightning_module
+        self._owners: dict[str, Any] = dict(module.named_modules(prefix="model"))
+        self._owners |= {f"callbacks.{place}.{type(owner).__name__}": owner for place, owner in enumerate(callbacks)}
+        shared = self._owners | dict(module.named_parameters("weights"))
+        shared |= {f"buffers.{name}": value for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+        shared |= {f"optimizers.{place}": value for place, value in enumerate(trainer.optimizers)}
+        shared |= {f"wrapped.{place}": value for place, value in enumerate(trainer.strategy._lightning_optimizers)}
+        shared |= {f"schedulers.{place}": config.scheduler for place, config in enumerate(trainer.lr_scheduler_configs)}
+        self._codec = Codec(shared, packages, module.device)
+        self._baseline = self._signatures(originals_under="built:")
+        self._set_at_start: set[str] = set()
+        self._changed: set[str] = set()
+        self._warned: set[str] = set()
+
+    def mark_started(self) -> None:
+        """Note what the start hooks set. They run again on resume, but may derive their values from the weights."""
+        built, self._baseline = self._baseline, self._signatures(originals_under="started:")
+        self._set_at_start = _differing(built, self._baseline)
+
+    @contextmanager
+    def watching(self) -> Iterator[set[str]]:
+        """Yield a set that, after the block, names the numbers, tensors and generators which the block changed."""
+        places = {key: place for key, place in self._places().items() if _may_carry_over(place)}
+        before, changed = self._signatures(places), set[str]()
+        yield changed
+        changed |= _differing(before, self._signatures(places))
+
+    def capture(self) -> dict[str, Attribute]:
+        """Encode every attribute that has changed, and refuse one that cannot be saved. All ranks must call this."""
+        places, nodes, refused = self._places(), {}, []
+        for key in places.keys() | self._baseline.keys():
+            try:
+                nodes[key] = self._encode(places[key]) if key in places else _DELETED
+            except UnsaveableError as error:
+                refused += self._complaints(key, places[key], error)
+        signatures = {key: signature(node) for key, node in nodes.items()}
+        self._changed |= {key for key in nodes if signatures[key] != self._baseline.get(key)}
+        by_rank = gather([(refused, self._changed | self._set_at_start, signatures if self.ranks.size > 1 else {})])
+        if complaints := sorted(complaint for refused, _, _ in by_rank for complaint in refused):
+            raise InputError(complaints[0])
+        keys = sorted({key for _, changed, _ in by_rank for key in changed if any(key in known for *_, known in by_rank) or key in nodes})
+        apart = [key for key in keys if len({known.get(key) for *_, known in by_rank}) > 1]
+        others = gather([{key: nodes.get(key, _DELETED) for key in apart}])
+        return {
+            key: Attribute(
+                by_rank=[rank[key] for rank in others] if key in apart else [nodes[key]] * self.ranks.size,
+                is_from_start=key not in self._changed,
+            )
+            for key in keys
+        }
+
+    def restore(self, saved: dict[str, Attribute], *, has_new_budget: bool) -> None:
+        places, uneven = self._places(), []
+        for key, attribute in saved.items():
+            nodes = attribute["by_rank"]
+            if has_new_budget and attribute["is_from_start"] and not isinstance(nodes[0], tuple):
+                continue  # A number that a start hook sets is often derived from the budget.
+            owner, _, name = key.rpartition(":")
+            if key not in places and owner not in self._owners:
+                continue
+            place = places.get(key) or _Place(self._owners[owner], vars(self._owners[owner]), name)
+            try:
+                if len(nodes) == self.ranks.size:
+                    self._assign(place, nodes[self.ranks.rank])
+                elif isinstance(place.owner, Metric):
+                    self._merge_metric_state(place, nodes)
+                else:
+                    self._assign(place, nodes[0])
+                    if len(set(map(signature, nodes))) > 1:
+                        uneven.append(describe(key))
+            except UnsaveableError as error:
+                raise InputError(f"Cannot restore {describe(key)}: the code lacks {error}, which it had then.") from error
+            if not attribute["is_from_start"]:
+                self._changed.add(key)
+        if uneven:
+            log.warning("Each rank had its own %s. On this number of ranks, all go on with rank 0's.", ", ".join(uneven))
+
+    def _assign(self, place: _Place, node: Node) -> None:
+        if isinstance(node, tuple) and node[0] == _DELETED[0]:
+            place.holder.pop(place.name, None)
+        else:
+            place.holder[place.name] = self._codec.decode(node)
+
+    def _merge_metric_state(self, place: _Place, nodes: list[Node]) -> None:
+        """Give rank 0 all that a torchmetrics object had seen on another number of ranks, and the others nothing."""
+        metric, name = place.owner, place.name
+        if name not in metric._defaults:
+            self._assign(place, nodes[0])
+        elif self.ranks.is_leader:
+            parts = [self._codec.decode((kind, None, content)) for kind, _, content in nodes]
+            if isinstance(parts[0], list):
+                place.holder[name] = [item for part in parts for item in part]
+            elif (reduction := metric._reductions[name]) is not None:
+                place.holder[name] = reduction(parts if reduction.__name__ == "dim_zero_cat" else torch.stack(parts))
+            elif len(parts) == 1:
+                place.holder[name] = parts[0]
+            else:
+                log.warning("%s cannot merge what several ranks saw. It goes on with rank 0's.", type(metric).__name__)
+                place.holder[name] = parts[0]
+
+    def _places(self) -> dict[str, _Place]:
+        places = {}
+        for prefix, owner in self._owners.items():
+            skipped = _MACHINERY | {*LayerOffer.of(owner).transient_attributes, *attributes_saved_elsewhere(owner)}
+            for kind in reversed(type(owner).__mro__):
+                if kind.__module__.partition(".")[0] not in _LIBRARIES:  # A class's own list may be used as state.
+                    for name, value in vars(kind).items():
+                        if isinstance(value, list | dict | set | deque) and name[:2] != "__" and name not in skipped:
+                            places[f"{prefix}:{name}"] = _Place(owner, {name: value}, name)
+            for name, value in vars(owner).items():
+                is_cache = isinstance(getattr(type(owner), name, None), functools.cached_property)
+                if name not in skipped and not is_cache and (name not in _HOOK_TABLES or value):
+                    places[f"{prefix}:{name}"] = _Place(owner, vars(owner), name)
+            if isinstance(owner, nn.Module):
+                for name in owner._non_persistent_buffers_set - skipped:
+                    places[f"{prefix}:{name}"] = _Place(owner, owner._buffers, name)
+                for name in (flags := _TrainableFlags(owner)):
+                    places[f"{prefix}:{name.removesuffix('_orig')}.requires_grad"] = _Place(owner, flags, name)
+        return places
+
+    def _encode(self, place: _Place, path: str | None = None) -> Node:
+        return self._codec.encode(place.holder[place.name], path) if place.name in place.holder else _DELETED
+
+    def _signatures(self, places: dict[str, _Place] | None = None, originals_under: str = "") -> dict[str, bytes]:
+        found = {}
+        for key, place in (self._places() if places is None else places).items():
+            try:
+                found[key] = signature(self._encode(place, originals_under + key if originals_under else None))
+            except UnsaveableError:
+                found[key] = b""
+        return found
+
+    def _complaints(self, key: str, place: _Place, error: UnsaveableError) -> list[str]:
+        """Return the refusal of an attribute that cannot be saved, unless its owner can be expected to manage."""
+        kind = type(place.owner)
+        if place.name in _HOOK_TABLES:
+            return [f"A hook was put on {key.partition(':')[0]} during training, and a resumed run would lack it. Register it in on_train_start."]
+        if kind.__module__.partition(".")[0] in _LIBRARIES:
+            return []
+        problem = (
+            f"{describe(key)} changes during training, and holds a {error}, which koja cannot save. Keep that state "
+            "in numbers, tensors and containers, or create the object in on_train_start. If a resumed run does not "
+            f"need it, give {kind.__name__} the attribute transient_attributes = [{place.name!r}]."
+        )
+        hooks = (*_DECLARING_HOOKS, *(["state_dict"] if isinstance(place.owner, Callback) else []))
+        if not any(name in vars(base) for name in hooks for base in kind.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES):
+            return [problem]
+        if key not in self._warned:  # The owner saves some state itself, which may well cover this attribute.
+            self._warned.add(key)
+            log.warning("%s", problem)
+        return []
+
+
+def describe(key: str) -> str:
+    """Name an attribute as its user would, such as `model.encoder.calls`."""
+    owner, _, name = key.rpartition(":")
+    return f"{owner.split('.', 2)[2] if owner.startswith('callbacks.') else owner}.{name}"
+
+
+def _differing(before: dict[str, bytes], after: dict[str, bytes]) -> set[str]:
+    return {key for key in before | after if before.get(key) != after.get(key)}
+
+
+def _may_carry_over(place: _Place) -> bool:
+    """Say whether an attribute is of a kind that training reads back. Lists and metrics usually only collect."""
+    value = place.holder.get(place.name)
+    is_empty = value is None or (isinstance(value, Tensor | np.ndarray) and 0 in value.shape)
+    is_collector = isinstance(place.owner, Metric) or isinstance(value, list | Metric)
+    return not (is_empty or is_collector or type(place.owner).__module__.partition(".")[0] in _LIBRARIES)

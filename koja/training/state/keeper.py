@@ -1,0 +1,166 @@
+"""Gathers the state that Lightning's checkpoint lacks, and puts it back once the start hooks have run."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer
+from torch import Tensor
+
+from koja.config.stages import Config
+from koja.errors import InputError
+from koja.runs.checkpoint_format import TrainingState, fold_masks
+from koja.runs.trust import foreign_packages
+from koja.training.callbacks.pretrained import frozen_weights
+from koja.training.hooks import has_user_hook, user_callbacks
+from koja.training.state import lightning_callbacks
+from koja.training.state.attributes import UndeclaredState, describe
+from koja.training.state.data_settings import DataSettings
+from koja.training.step.micro_batches import MicroBatchRunner
+from koja.training.step.side_effects import local_shard
+
+
+class StateKeeper(Callback):
+    """Start hooks run on every start, so that they can open files and register hooks. On resume, this undoes the rest.
+
+    Args:
+        saved: The state that the checkpoint holds. It is None in a new run, and in one stored by koja 0.1.
+    """
+
+    def __init__(self, config: Config, runner: MicroBatchRunner, saved: TrainingState | None, *, has_new_budget: bool) -> None:
+        self.config, self.runner, self.saved, self.has_new_budget = config, runner, saved, has_new_budget
+        self.data_settings = DataSettings(runner.stage.data, {} if saved is None else saved["data_settings"])
+        self.depends_on_validation = saved is not None and saved["depends_on_validation"]
+        self._weights: dict[str, Tensor] = {}
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self.trainer, self.module = trainer, module
+        lightning_callbacks.leave_spike_state_to_koja(trainer)
+        self._pruned_from_the_start = lightning_callbacks.pruned_tensors(module).keys()
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        callbacks = user_callbacks(trainer)
+        packages = foreign_packages(self.config) - {"torch", "pytorch_lightning", "lightning", "transformers"}
+        self.attributes = UndeclaredState(trainer, callbacks, packages, self.runner.ranks)
+        self.runner.watch_first_pass = self._refusing_carried_state
+        if self.saved is not None and has_user_hook(trainer, "on_fit_start", "on_train_start"):
+            self._weights = {name: tensor.to("cpu", copy=True) for name, tensor in self._tensors().items()}
+
+    def regroup_optimizers(self) -> None:
+        """Give the optimisers the parameter groups that they had when they were saved, so that their state loads."""
+        weights = dict(self.module.named_parameters())
+        for optimizer, groups in zip(self.trainer.optimizers, [] if self.saved is None else self.saved["groups"], strict=False):
+            for names in groups[len(optimizer.param_groups) :]:
+                optimizer.add_param_group({"params": [weights[name] for name in names]})
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Wrap on_train_start in this."""
+        optimizers, schedulers = self.trainer.optimizers, self._schedulers()
+        groups = [[dict(group) for group in optimizer.param_groups] for optimizer in optimizers]
+        scheduler_states = [copy.copy(scheduler.state_dict()) for scheduler in schedulers]
+        yield
+        self.attributes.mark_started()
+        if (saved := self.saved) is not None:
+            for name, tensor in self._tensors().items() if self._weights else ():
+                tensor.copy_(self._weights.pop(name))
+            for optimizer, restored in zip(optimizers, groups, strict=True):
+                for group, values in zip(optimizer.param_groups, restored, strict=False):
+                    group.update(values)
+            for scheduler, state in zip(schedulers, scheduler_states, strict=True):
+                scheduler.load_state_dict(state)
+            lightning_callbacks.prune_again(self.module, saved["pruned"])
+            self.attributes.restore(saved["attributes"], has_new_budget=self.has_new_budget)
+            self.runner.metrics.load_state(saved["metrics"])
+            for place, gradient in saved["gradients"].items():
+                self.runner.parameters[place].grad = gradient.to(self.module.device, copy=True)
+            self.trainer.should_stop = saved["should_stop"]
+            self.saved = None  # It may be large.
+        lightning_callbacks.restart_weight_averaging(self.trainer)
+        self._optimizers, self._known_schedulers = list(self.trainer.optimizers), self._schedulers()
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Wrap a validation in this, to learn whether its hooks act on the training."""
+        if self.depends_on_validation:
+            yield
+            return
+        rates, has_gradients = self._rates(), self.runner.keeps_gradients and bool(self._gradients())
+        with self.attributes.watching() as changed:
+            yield
+        self.depends_on_validation = bool(changed) or has_gradients or rates != self._rates() or self.trainer.should_stop
+
+    def capture(self, *, validates_every_epoch: bool) -> TrainingState:
+        """Return the state for a checkpoint, and refuse what cannot be saved. All ranks must call this."""
+        self._refuse_replaced_optimizers()
+        names = {weight: name.removesuffix("_orig") for name, weight in self.module.named_parameters()}
+        pruned = self._pruned_in_training()
+        return TrainingState(
+            attributes=self.attributes.capture(),
+            data_settings=self.data_settings.changed,
+            metrics=self.runner.metrics.state(),
+            groups=[
+                [[names.get(weight, "") for weight in group["params"]] for group in optimizer.param_groups]
+                for optimizer in self.trainer.optimizers
+            ],
+            gradients=self._gradients() if self.runner.keeps_gradients else {},
+            pruned={
+                path: (getattr(layer, f"{name}_orig").detach(), getattr(layer, f"{name}_mask"))
+                for path, (layer, name) in pruned.items()
+            },
+            should_stop=self.trainer.should_stop and not self.trainer.fit_loop._can_stop_early,
+            validates_every_epoch=validates_every_epoch,
+            depends_on_validation=self.depends_on_validation or self.runner.metrics.visible.has_shown_validation,
+        )
+
+    def fold_masks(self, checkpoint: dict[str, Any]) -> None:
+        """Store pruned tensors under their plain names, which are the ones that a newly built module has."""
+        fold_masks(checkpoint, self._pruned_in_training())
+
+    def make_pruning_permanent(self) -> None:
+        for layer, name in self._pruned_in_training().values():
+            torch.nn.utils.prune.remove(layer, name)
+
+    @contextmanager
+    def _refusing_carried_state(self) -> Iterator[None]:
+        stage = self.runner.stage
+        if not self.runner.bitwise or len(stage.data.micro_batches(stage.schedule[stage.step], stage.step)) == 1:
+            yield
+            return
+        with self.attributes.watching() as changed:
+            yield
+        if changed:
+            raise InputError(
+                f"bitwise=true is refused: {describe(min(changed))} changes from one micro-batch to the next, so it "
+                "would depend on how the ranks share them. Change it in on_train_batch_start, draw from the global "
+                "generators, or use a buffer with a merged_buffers rule. If training never reads it, list it in the "
+                "class's transient_attributes."
+            )
+
+    def _refuse_replaced_optimizers(self) -> None:
+        new = [item for item in self.trainer.optimizers if item not in self._optimizers]
+        new += [item for item in self._schedulers() if item not in self._known_schedulers and type(item).__name__ != "SWALR"]
+        if new:
+            raise InputError(
+                f"A new {type(new[0]).__name__} was given to the trainer during training, and a resumed run would not "
+                "have it. Make every optimiser and scheduler in configure_optimizers."
+            )
+
+    def _pruned_in_training(self) -> dict[str, Any]:
+        pruned = lightning_callbacks.pruned_tensors(self.module)
+        return {path: place for path, place in pruned.items() if path not in self._pruned_from_the_start}
+
+    def _tensors(self) -> dict[str, Tensor]:
+        frozen, state = frozen_weights(self.module), self.module.state_dict()
+        return {name: local_shard(value) for name, value in state.items() if isinstance(value, Tensor) and name not in frozen}
+
+    def _gradients(self) -> dict[int, Tensor]:
+        return {place: weight.grad for place, weight in enumerate(self.runner.parameters) if weight.grad is not None}
+
+    def _rates(self) -> list[Any]:
+        return [float(group["lr"]) for optimizer in self.trainer.optimizers for group in optimizer.param_groups if "lr" in group]
+
+    def _schedulers(self) -> list[Any]:
+        return [config.scheduler for config in self.trainer.lr_scheduler_configs]

@@ -1,0 +1,87 @@
+"""What Lightning's own callbacks need from koja: a refusal if koja does their job, and help if they resume inexactly."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pytorch_lightning import Callback, Trainer, callbacks
+from pytorch_lightning.callbacks.spike import SpikeDetection
+from torch import Tensor, nn
+from torch.nn.utils import prune
+
+from koja.errors import InputError
+
+_REPLACED = {
+    callbacks.Checkpoint: "the checkpoint.* keys, and the module's main_metric",
+    callbacks.Timer: "trainer.max_time",
+    callbacks.ProgressBar: "trainer.enable_progress_bar",
+    callbacks.GradientAccumulationScheduler: "data.batch_size, which data.micro_batch_size cuts into micro-batches",
+    callbacks.BatchSizeFinder: "data.micro_batch_size",
+    callbacks.LearningRateFinder: "a sweep over the rate, such as -m 'model.lr=tag(log,interval(1e-5,1e-1))'",
+}
+_SAVED_BY_THE_CALLBACK = {
+    callbacks.StochasticWeightAveraging: (
+        "_average_model", "_swa_scheduler", "_scheduler_state", "_initialized", "_swa_lrs", "_swa_epoch_start",
+        "_max_epochs", "n_averaged", "_init_n_averaged", "momenta",
+    ),
+    callbacks.WeightAveraging: ("_average_model",),
+    callbacks.BaseFinetuning: ("_internal_optimizer_metadata", "_restarting"),
+    callbacks.LearningRateMonitor: ("lrs",),
+    callbacks.ThroughputMonitor: ("_throughputs", "_t0s", "_lengths", "_samples"),
+    SpikeDetection: ("exclude_batches_path",),
+}  # fmt: skip
+
+
+def refuse_replaced(given: Iterable[Callback]) -> None:
+    for callback in given:
+        for kind, instead in _REPLACED.items():
+            if isinstance(callback, kind):
+                raise InputError(f"koja does the job of {type(callback).__name__} itself. Remove it, and use {instead}.")
+
+
+def attributes_saved_elsewhere(owner: Any) -> list[str]:
+    """Name the attributes of a callback or a layer that are restored by other means, or need not be."""
+    if isinstance(owner, nn.Module):
+        methods = [hook for hook in owner._forward_pre_hooks.values() if isinstance(hook, prune.BasePruningMethod)]
+        is_only_pruned = methods and len(methods) == len(owner._forward_pre_hooks)
+        return [method._tensor_name for method in methods] + (["_forward_pre_hooks"] if is_only_pruned else [])
+    return [name for kind, names in _SAVED_BY_THE_CALLBACK.items() if isinstance(owner, kind) for name in names]
+
+
+def leave_spike_state_to_koja(trainer: Trainer) -> None:
+    """Stop SpikeDetection from saving its own state, which it fails to load. Its attributes are saved anyway."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, SpikeDetection):
+            vars(callback)["state_dict"] = dict
+
+
+def restart_weight_averaging(trainer: Trainer) -> None:
+    """Put back the scheduler of StochasticWeightAveraging, which on its own it does only when an epoch starts."""
+    progress = trainer.fit_loop.epoch_progress.current
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, callbacks.StochasticWeightAveraging) and callback._scheduler_state is not None:
+            groups = [dict(group) for group in trainer.optimizers[0].param_groups]
+            # In an epoch that it has averaged already, the hook only sets itself up.
+            epoch, progress.completed = progress.completed, callback._latest_update_epoch
+            callbacks.StochasticWeightAveraging.on_train_epoch_start(callback, trainer, trainer.lightning_module)
+            progress.completed = epoch
+            for group, restored in zip(trainer.optimizers[0].param_groups, groups, strict=True):
+                group.update(restored)
+
+
+def pruned_tensors(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Find the layer and the name of each tensor that `torch.nn.utils.prune` masks, as ModelPruning does."""
+    return {
+        f"{prefix}.{hook._tensor_name}".lstrip("."): (layer, hook._tensor_name)
+        for prefix, layer in module.named_modules()
+        for hook in layer._forward_pre_hooks.values()
+        if isinstance(hook, prune.BasePruningMethod)
+    }
+
+
+def prune_again(module: nn.Module, pruned: dict[str, tuple[Tensor, Tensor]]) -> None:
+    """Put back each pruned tensor's unmasked values and its mask."""
+    for path, (unmasked, mask) in pruned.items():
+        prefix, _, name = path.rpartition(".")
+        layer = module.get_submodule(prefix)
+        getattr(layer, name).data.copy_(unmasked)
+        prune.custom_from_mask(layer, name, mask.to(getattr(layer, name).device))
