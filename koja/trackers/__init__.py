@@ -1,7 +1,8 @@
 """Copy `metrics.jsonl` to TensorBoard, Weights & Biases and MLflow, with ticks as their steps.
 
-Each service's module has a `Tracker`, with `log(tick, values)` and `close(status)`. At every start its `last_tick`
-says how far its copy goes, and it is given the later rows, so a kill loses and repeats none.
+Each service's module has a `Tracker`, with `log(tick, values)`, `close(status)` and the service's own object as
+`experiment`. At every start its `last_tick` says how far its copy goes, and it is given the later rows, so a kill
+loses and repeats none.
 """
 
 import logging
@@ -24,21 +25,24 @@ REQUIREMENTS = {"tensorboard": "tensorboard>=2.19", "wandb": "wandb>=0.21", "mlf
 
 
 def check_installed(settings: dict[str, Any]) -> None:
-    if missing := [service for service in REQUIREMENTS if settings.get(service) and not _is_installed(service)]:
-        # Do not suggest `koja-train[extra]`: pip would look that name up in an index, where it is not ours.
-        install = f"{_install_command()} {shlex.join(REQUIREMENTS[service] for service in missing)}"
-        raise InputError(f"A logger needs an extra ({', '.join(missing)}). Install it with:\n  {install}")
+    if missing := [service for service in REQUIREMENTS if settings.get(service) and not is_installed(service)]:
+        raise InputError(f"A logger needs an extra ({', '.join(missing)}). {advise_install(missing)}")
 
 
-def _is_installed(module: str) -> bool:
+def advise_install(services: list[str]) -> str:
+    # Do not suggest `koja-train[extra]`: pip would look that name up in an index, where it is not ours.
+    return f"Install it with:\n  {install_command()} {shlex.join(REQUIREMENTS[service] for service in services)}"
+
+
+def is_installed(module: str) -> bool:
     """Tell whether a module can be imported. A mere folder, such as a `wandb/` of logs, has a spec but no origin."""
     return (spec := find_spec(module)) is not None and spec.origin is not None
 
 
-def _install_command() -> str:
+def install_command() -> str:
     """Return the command that installs into this environment, active or not. One that uv made has no pip."""
     python = shlex.quote(sys.executable)
-    if _is_installed("pip"):
+    if is_installed("pip"):
         return f"{python} -m pip install"
     if shutil.which("uv"):
         return f"uv pip install --python {python}"
@@ -50,7 +54,9 @@ class Trackers:
 
     def __init__(self, run: Run, config: dict[str, Any]) -> None:
         self._open: dict[str, Any] = {}
-        if not (services := [service for service in REQUIREMENTS if config["logger"].get(service)]):
+        services = [service for service in REQUIREMENTS if config["logger"].get(service)]
+        self._first = next(iter(services), None)
+        if not services:
             return
         run.update_summary(id=(id := str(run.summary().get("id") or uuid.uuid4().hex)))
         for service in services:
@@ -65,6 +71,16 @@ class Trackers:
             if row["tick"] > tracker.last_tick:
                 with self._dropping_on_error(service):
                     tracker.log(row["tick"], values)
+
+    def experiment(self) -> Any:
+        """Return the first chosen tracker's own object, for `self.logger.experiment`, or None if none is chosen."""
+        if self._first is None:
+            return None
+        if self._first in self._open:
+            return self._open[self._first].experiment
+        from pytorch_lightning.loggers.logger import DummyExperiment
+
+        return DummyExperiment()  # The tracker has failed. Training goes on, so calls meant for it must do nothing.
 
     def close(self, status: str) -> None:
         for service, tracker in [*self._open.items()]:

@@ -35,6 +35,8 @@ class Tracker:
         else:
             tracked = self._client.create_run(experiment, tags={"koja_id": _sanitised(id)}, run_name=run.path.name)
         self._id = tracked.info.run_id
+        self.experiment = self._client
+        self.experiment.run_id = self._id  # The client's methods need it, so `self.logger.run_id` reads it here.
         values = {_sanitised(key): str(value)[:_MAX_PARAMETER_CHARACTERS] for key, value in flatten(config).items()}
         new = [Param(key, value) for key, value in values.items() if key not in tracked.data.params]
         self._client.log_batch(self._id, params=new)

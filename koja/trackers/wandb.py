@@ -19,6 +19,7 @@ class Tracker:
             config=config,
             settings=wandb.Settings(console="off", quiet=True),
         )
+        self.experiment = self._run
         self.last_tick = self._run.step - 1
 
     def log(self, tick: int, values: dict[str, float]) -> None:
