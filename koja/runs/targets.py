@@ -13,6 +13,7 @@ import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Unpack
@@ -116,11 +117,12 @@ def _resolve(name: Any) -> Any:
 
 def _import_advice(name: str, error: Exception) -> str:
     missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    if missing == "lightning":
+        return f" Install lightning=={version('pytorch-lightning')}, the version of pytorch-lightning."
     if missing is not None and name.startswith(f"{missing}."):
         return " Give --config-dir, or put its folder on PYTHONPATH."
     lines = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-    place = f" See {short(Path(lines[-1].filename))}, line {lines[-1].lineno}." if lines else ""
-    return f"{place} Import from pytorch_lightning instead." if missing == "lightning" else place
+    return f" See {short(Path(lines[-1].filename))}, line {lines[-1].lineno}." if lines else ""
 
 
 def _parameters(target: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:

@@ -13,10 +13,9 @@ from koja.data.module import ScheduledDataModule
 from koja.errors import InputError
 from koja.runs.model import split_state
 from koja.runs.targets import check_arguments, locate
+from koja.training.unified_package import adopt_class, adopt_imported
 
 _ADVICE_BY_BASE = {
-    "lightning.LightningModule": " Import LightningModule from pytorch_lightning, not from lightning.",
-    "lightning.LightningDataModule": " Wrap it in koja.FromDataModule.",
     "pytorch_lightning.LightningDataModule": " Wrap it in koja.FromDataModule.",
     "torch.Dataset": " Wrap it in koja.FromDatasets.",
 }
@@ -37,11 +36,12 @@ def check_stages(config: Config) -> None:
         check_arguments(stage.values["data"], stage.key("data"))
         check_arguments(stage.values["model"], stage.key("model"))
     check_arguments(config["callbacks"], "callbacks")
+    adopt_imported()
 
 
 def _locate_class(node: Config, key: str, base: type) -> Any:
     target = locate(node["_target_"], key)
-    if not (isinstance(target, type) and issubclass(target, base)):
+    if not (isinstance(target, type) and issubclass(target := adopt_class(target), base)):
         bases = {f"{kind.__module__.split('.')[0]}.{kind.__name__}" for kind in getattr(target, "__mro__", ())}
         advice = "".join(words for name, words in _ADVICE_BY_BASE.items() if name in bases)
         raise InputError(

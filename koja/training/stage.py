@@ -19,6 +19,7 @@ from koja.runs.model import BaseNetwork, Blueprint, build_network, make_blueprin
 from koja.runs.targets import build
 from koja.seeding import reseed
 from koja.system.files import writing
+from koja.training.unified_package import adopt
 
 
 class Model(NamedTuple):
@@ -88,8 +89,8 @@ class Stage:
     def build_module(self, network: Any, blueprint: Blueprint) -> LightningModule:
         """Build the module that trains `network`. Without a `model.network` in the config, the two are one."""
         if not _has_network(node := self.config.values["model"]):
-            return network
-        return build(node, self.config.key("model"), spec=blueprint["spec"], network=network)
+            return adopt(network)
+        return adopt(build(node, self.config.key("model"), spec=blueprint["spec"], network=network))
 
 
 def open_stages(config: Config, resumed: RunState | None = None, *, is_sharded: bool = False) -> list[Stage]:

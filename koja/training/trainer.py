@@ -22,6 +22,7 @@ from koja.runs.targets import build, check_arguments
 from koja.training.stage import Stage
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.step.strategy import DistributedStepping, SingleStepping
+from koja.training.unified_package import adopt, adopt_model_callbacks
 
 _HANDLED_BY_KOJA = (
     "accelerator", "devices", "num_nodes", "strategy", "tf32", "max_time", "enable_progress_bar", "limit_val_batches",
@@ -88,11 +89,11 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
     helpers = [strategy.unshard_callback()] if runner.is_sharded else []
     try:
         trainer = _BudgetedTrainer(
-            **build(passed, "trainer"),
+            **adopt(build(passed, "trainer")),
             accelerator=device.type,
             devices=1 if device.index is None else [device.index],
             strategy=strategy,
-            callbacks=[*helpers, *callbacks, *filter(None, build(config["callbacks"], "callbacks").values())],
+            callbacks=[*helpers, *callbacks, *filter(None, adopt(build(config["callbacks"], "callbacks")).values())],
             limit_val_batches=1.0 if validates else 0,  # The data module applies any other limit, over all ranks.
             max_epochs=-1,
             check_val_every_n_epoch=None,
@@ -105,6 +106,7 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
         )
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"Lightning refuses the trainer settings: {error}") from error
+    adopt_model_callbacks(trainer)
     if ranks.size > 1:
         strategy.parallel_devices = [device] * ranks.local_size
     # Lightning's SIGTERM handler runs a collective from inside the signal, which can hang every rank.
