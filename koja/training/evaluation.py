@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import LightningModule
-from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
 from koja.config.keys import SPLIT_KEYS
@@ -20,6 +19,7 @@ from koja.runs.model import load_with_blueprint
 from koja.runs.trust import check_trust
 from koja.system.display import expand
 from koja.training.checks import check_stages
+from koja.training.logger import RunLogger
 from koja.training.stage import Stage, open_stage
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer, quieten_lightning
@@ -56,25 +56,20 @@ def evaluate(
     if data_path is None and not overrides and not is_training_data:
         raise InputError(f"The data has changed since {run.path} was trained. Name the data to use with --data.")
     module = stage.build_module(network, blueprint).eval()
-    if (measure := ModuleOffer.of(module).evaluate) is None:
-        return _validate(module, stage)
     folder = run.path / "evaluation" if out is None else expand(out).absolute()
+    if (measure := ModuleOffer.of(module).evaluate) is None:
+        return _validate(module, stage, folder)
     return call_evaluate(measure, stage.data, is_training_data, folder)
 
 
-def _validate(module: LightningModule, stage: Stage) -> dict[str, float]:
+def _validate(module: LightningModule, stage: Stage, folder: Path) -> dict[str, float]:
     can_test = is_overridden("test_step", module) and len(stage.data.test_batches())
     if not can_test and not (is_overridden("validation_step", module) and len(stage.data.validation_batches())):
         raise InputError("This recipe has nothing to evaluate: it needs validation_batches and a validation_step.")
     settings = {"accelerator": "cpu", "devices": 1, "strategy": "auto", "enable_model_summary": False}
     config = {**stage.config.values, "trainer": settings, "callbacks": {}, "bitwise": False}
-    runner = MicroBatchRunner(config, stage, Ranks())
+    module.automatic_optimization = True  # Nothing is trained, so the rules of manual optimisation do not apply.
+    runner = MicroBatchRunner(config, stage, Ranks(), module)
     runner.metrics.attach(module)
-    values: dict[str, float] = {}
-
-    def collect(*_: Any) -> None:
-        values.update(runner.metrics.collect(validation=True))
-
-    trainer = make_trainer(config, stage, runner, [LambdaCallback(on_validation_end=collect, on_test_end=collect)])
-    (trainer.test if can_test else trainer.validate)(module, datamodule=stage.data, verbose=False)
-    return values
+    trainer = make_trainer(config, runner, logger=RunLogger(folder, runner.metrics.log_from_logger))
+    return dict((trainer.test if can_test else trainer.validate)(module, datamodule=stage.data, verbose=False)[0])

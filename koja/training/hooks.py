@@ -19,7 +19,10 @@ def user_callbacks(trainer: Trainer) -> list[Callback]:
 
 def has_user_hook(trainer: Trainer, *names: str) -> bool:
     """Say whether the module or one of the user's callbacks overrides any of these hooks."""
-    owners = [(trainer.lightning_module, LightningModule), *((callback, Callback) for callback in user_callbacks(trainer))]
+    owners = [
+        (trainer.lightning_module, LightningModule),
+        *((callback, Callback) for callback in user_callbacks(trainer)),
+    ]
     return any(
         getattr(getattr(owner, name), "__func__", None) is not getattr(base, name)
         for owner, base in owners

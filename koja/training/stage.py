@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from statistics import median_high
 from typing import Any, NamedTuple
 
 from filelock import FileLock
@@ -19,6 +20,9 @@ from koja.runs.model import BaseNetwork, Blueprint, build_network, make_blueprin
 from koja.runs.targets import build
 from koja.seeding import reseed
 from koja.system.files import writing
+from koja.training.unified_package import adopt
+
+_PROBED_STEPS = 15
 
 
 class Model(NamedTuple):
@@ -68,6 +72,14 @@ class Stage:
         """Return the tick of the whole run at which this stage's `step` begins."""
         return self.first_tick + self.schedule.ticks_before(step)
 
+    def usual_micro_batches(self) -> int:
+        """Return the typical number of micro-batches in a step, at the stage's start or its end, whichever has fewer."""
+        ends = range(self.steps)[:_PROBED_STEPS], range(self.steps)[-_PROBED_STEPS:]
+        return min(median_high(map(self.count_micro_batches, end)) for end in ends)
+
+    def count_micro_batches(self, step: int) -> int:
+        return len(self.data.micro_batches(self.schedule[step], step))
+
     def describe_micro_batch(self, step: int, slot: int) -> str:
         """Name a micro-batch's ticks and records, for an error message."""
         names = ", ".join(self.data.name_records(self.data.micro_batches(self.schedule[step], step)[slot]))
@@ -88,8 +100,8 @@ class Stage:
     def build_module(self, network: Any, blueprint: Blueprint) -> LightningModule:
         """Build the module that trains `network`. Without a `model.network` in the config, the two are one."""
         if not _has_network(node := self.config.values["model"]):
-            return network
-        return build(node, self.config.key("model"), spec=blueprint["spec"], network=network)
+            return adopt(network)
+        return adopt(build(node, self.config.key("model"), spec=blueprint["spec"], network=network))
 
 
 def open_stages(config: Config, resumed: RunState | None = None, *, is_sharded: bool = False) -> list[Stage]:

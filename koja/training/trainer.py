@@ -1,6 +1,7 @@
 """Makes Lightning's Trainer from the `trainer` keys, and leaves writing checkpoints and starting ranks to koja."""
 
 import logging
+import math
 import os
 import warnings
 from collections.abc import Sequence
@@ -10,8 +11,10 @@ from typing import Any
 import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import CheckpointIO
 from pytorch_lightning.plugins.environments import LightningEnvironment
+from pytorch_lightning.trainer.states import TrainerFn
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from koja.config.stages import Config
@@ -19,20 +22,41 @@ from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 from koja.runs import checkpoint_format
 from koja.runs.targets import build, check_arguments
+from koja.training.loop.evaluation_loop import EvaluationLoop
 from koja.training.stage import Stage
+from koja.training.state.lightning_callbacks import refuse_replaced
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.step.strategy import DistributedStepping, SingleStepping
+from koja.training.unified_package import adopt, adopt_model_callbacks
 
 _HANDLED_BY_KOJA = (
     "accelerator", "devices", "num_nodes", "strategy", "tf32", "max_time", "enable_progress_bar", "limit_val_batches",
+    "check_val_every_n_epoch",
 )  # fmt: skip
 
 
-class _BudgetedTrainer(Trainer):
+class _KojaTrainer(Trainer):
+    """Answers with koja's budget and logged values."""
+
+    runner: MicroBatchRunner
+
     @property
     def estimated_stepping_batches(self) -> int:
-        """The budget, by which schedulers size themselves. Lightning could not tell, since the loader has no length."""
-        return self.datamodule.budget_steps  # type: ignore[attr-defined]
+        if self.state.fn == TrainerFn.FITTING:
+            self.fit_loop.setup_data()  # Lightning's does too, and modules go on to use `train_dataloader`.
+        return self.runner.stage.steps
+
+    @property
+    def callback_metrics(self) -> dict[str, torch.Tensor]:
+        return self.runner.metrics.visible.refreshed()
+
+    logged_metrics = callback_metrics
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, float]:
+        return {
+            name: float(value) for name, value in self.callback_metrics.items() if name in self.runner.metrics.on_bar
+        }
 
 
 def quieten_lightning() -> None:
@@ -76,8 +100,10 @@ def choose_device(settings: Config, ranks: Ranks) -> torch.device:
     return torch.device("cuda", index)
 
 
-def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbacks: Sequence[Callback]) -> Trainer:
-    settings, ranks = config["trainer"], runner.ranks
+def make_trainer(
+    config: Config, runner: MicroBatchRunner, callbacks: Sequence[Callback] = (), logger: Logger | bool = False
+) -> Trainer:
+    settings, stage, ranks = config["trainer"], runner.stage, runner.ranks
     passed: dict[str, Any] = {key: value for key, value in settings.items() if key not in _HANDLED_BY_KOJA}
     check_arguments({"_target_": "pytorch_lightning.Trainer", **passed}, "trainer")
     device = choose_device(settings, ranks)
@@ -85,33 +111,52 @@ def make_trainer(config: Config, stage: Stage, runner: MicroBatchRunner, callbac
     validates = len(stage.data.validation_batches()) > 0 and settings.get("limit_val_batches") != 0
     strategy = _make_strategy(runner, device)
     strategy.runner = runner
-    helpers = [strategy.unshard_callback()] if runner.is_sharded else []
+    if runner.is_sharded:
+        from koja.training.step.fsdp import UnshardCallback
+
+        callbacks = [UnshardCallback(), *callbacks]
+    given = [*filter(None, adopt(build(config["callbacks"], "callbacks")).values())]
+    refuse_replaced(given)
     try:
-        trainer = _BudgetedTrainer(
-            **build(passed, "trainer"),
+        trainer = _KojaTrainer(
+            **adopt(build(passed, "trainer")),
             accelerator=device.type,
             devices=1 if device.index is None else [device.index],
             strategy=strategy,
-            callbacks=[*helpers, *callbacks, *filter(None, build(config["callbacks"], "callbacks").values())],
+            callbacks=[*callbacks, *given],
             limit_val_batches=1.0 if validates else 0,  # The data module applies any other limit, over all ranks.
-            max_epochs=-1,
-            check_val_every_n_epoch=None,
-            val_check_interval=2**62,
+            **_limits(stage),
+            log_every_n_steps=1,  # koja's logger takes every value, and the run's interval picks the rows.
             use_distributed_sampler=False,
-            logger=False,
+            logger=logger,
             enable_checkpointing=False,
             enable_progress_bar=False,
             default_root_dir=config["run_dir"],
         )
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"Lightning refuses the trainer settings: {error}") from error
+    adopt_model_callbacks(trainer)
     if ranks.size > 1:
         strategy.parallel_devices = [device] * ranks.local_size
     # Lightning's SIGTERM handler runs a collective from inside the signal, which can hang every rank.
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-    # Nor is there then any need to ask the other ranks about it in every step, which would wait for the GPU.
-    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+    trainer.runner, epoch_loop = runner, trainer.fit_loop.epoch_loop
+    trainer.fit_loop.max_batches = stage.schedule.steps_per_epoch or math.inf
+    epoch_loop.val_loop = EvaluationLoop(epoch_loop.val_loop, runner)
+    trainer.validate_loop = EvaluationLoop(trainer.validate_loop, runner)
+    trainer.test_loop = EvaluationLoop(trainer.test_loop, runner)
     return trainer
+
+
+def _limits(stage: Stage) -> dict[str, int]:
+    """Give the budget as Lightning's `max_epochs` and `max_steps`. The latter is -1 if it was typed in whole epochs."""
+    if (steps_per_epoch := stage.schedule.steps_per_epoch) is None:
+        return {"max_epochs": -1, "max_steps": stage.steps}
+    epochs, typed = math.ceil(stage.steps / steps_per_epoch), stage.data.run_context.max_epochs
+    return {
+        "max_epochs": epochs,
+        "max_steps": -1 if typed == epochs and stage.steps % steps_per_epoch == 0 else stage.steps,
+    }
 
 
 def _choose_kernels(config: Config, device: torch.device) -> Any:

@@ -12,10 +12,11 @@ from koja.contract import ModuleOffer
 from koja.distributed.collectives import gather
 from koja.errors import NonFiniteError
 from koja.runs import checkpoints
-from koja.runs.checkpoint_format import Best, RunState, add_state
+from koja.runs.checkpoint_format import Best, RunState, TrainingState, add_state
 from koja.training.callbacks.metrics_writer import MetricsWriter
 from koja.training.callbacks.pretrained import frozen_weights
 from koja.training.stage import Stage
+from koja.training.state.keeper import StateKeeper
 from koja.training.step.side_effects import local_shard
 
 log = logging.getLogger(__name__)
@@ -24,14 +25,17 @@ log = logging.getLogger(__name__)
 class CheckpointCallback(Callback):
     """Adds a `RunState` to each checkpoint. It starts from `state`, and updates the fields that training changes."""
 
-    def __init__(self, stage: Stage, state: RunState, writer: MetricsWriter, offer: ModuleOffer) -> None:
-        self.stage, self.first_state, self.writer, self.offer = stage, state, writer, offer
+    def __init__(
+        self, stage: Stage, state: RunState, writer: MetricsWriter, keeper: StateKeeper, offer: ModuleOffer
+    ) -> None:
+        self.stage, self.first_state, self.writer, self.keeper, self.offer = stage, state, writer, keeper, offer
         self.best = state.best
         self._settings = state.config["checkpoint"]
         self._saved_at = time.monotonic()
+        self._training: TrainingState | None = None
         self._is_last = self._has_warned = False
 
-    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+    def note_infinities(self, module: LightningModule) -> None:
         self._never_finite = _not_finite(module)  # An attention mask, for one, may hold infinities on purpose.
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -42,7 +46,9 @@ class CheckpointCallback(Callback):
             stopped_early=self._is_last and self.stage.step < self.stage.steps,
             best=self.best,
             metrics=self.writer.latest,
+            training=self._training,
         )
+        self.keeper.fold_masks(checkpoint)
         add_state(checkpoint, state)
 
     def is_overdue(self) -> bool:
@@ -72,14 +78,14 @@ class CheckpointCallback(Callback):
         # A finite loss can still come with an infinite gradient or statistic.
         if spoiled := _not_finite(trainer.lightning_module) - self._never_finite:
             raise NonFiniteError(f"At tick {tick}, {min(spoiled)} is not finite, so no checkpoint was written.")
-        self._is_last = is_last
+        self._is_last, self._training = is_last, self.keeper.capture()
         if trainer.is_global_zero:
             run.sync_metrics()
         trainer.save_checkpoint(run.checkpoints / checkpoints.checkpoint_name(tick), weights_only=False)
         if trainer.is_global_zero:
             checkpoints.prune(run, self._settings["keep"], spare=[] if self.best is None else [self.best["tick"]])
             log.debug("Saved tick %d.", tick)
-        self._saved_at = time.monotonic()
+        self._saved_at, self._training = time.monotonic(), None
         self.writer.count_save(tick, self.best, self._saved_at - started)
 
 

@@ -7,25 +7,29 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import EarlyStopping
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from koja.config.stages import Config
 from koja.data.adapters import Adapter
 from koja.data.step import Step
 from koja.distributed.collectives import gather
-from koja.runs.checkpoint_format import RunState
+from koja.errors import InputError
 from koja.system.signals import Stopped, StopSignals
 from koja.training.callbacks.checkpoint import CheckpointCallback
-from koja.training.callbacks.metrics_writer import MetricsWriter
-from koja.training.callbacks.report import Reporter
+from koja.training.callbacks.report import ReportRefresher
 from koja.training.hooks import has_user_hook
 from koja.training.step.micro_batches import MicroBatchRunner
 
 log = logging.getLogger(__name__)
 _DEFAULT_VALIDATIONS = 10
 _DEFAULT_LOG_ROWS = 200
-_HOOKS_THAT_SEE_VALIDATION = ("on_validation_epoch_end", "on_validation_end", "on_train_epoch_start", "on_train_epoch_end")
+_HOOKS_THAT_SEE_VALIDATION = (
+    "on_validation_epoch_end",
+    "on_validation_end",
+    "on_train_epoch_start",
+    "on_train_epoch_end",
+)
 
 
 class Stops(NamedTuple):
@@ -49,12 +53,11 @@ class Intervals(Callback):
         stops: Stops,
         runner: MicroBatchRunner,
         saver: CheckpointCallback,
-        reporter: Reporter,
-        resumed: RunState | None,
+        reporter: ReportRefresher,
     ) -> None:
-        self.stops, self.runner, self.saver, self.reporter, self._resumed = stops, runner, saver, reporter, resumed
+        self.stops, self.runner, self.saver, self.reporter = stops, runner, saver, reporter
         self.stage = runner.stage
-        self.writer: MetricsWriter = saver.writer
+        self.writer, self._is_new_run = saver.writer, self.stage.step == 0
         self._validate_every = config["validation"]["every_ticks"]
         self._epochs_between_validations = config["trainer"].get("check_val_every_n_epoch")
         self._log_every = config["logger"]["every_ticks"]
@@ -70,26 +73,36 @@ class Intervals(Callback):
         """Tell callbacks how often the run validates, before their own `setup` asks."""
         self._choose_validation(trainer)
 
+    def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Optimizer) -> None:
+        self.runner.measure_optimizer(optimizer)
+
     def start(self, trainer: Trainer) -> None:
         self._choose_validation(trainer)  # Only now are the schedulers known.
         self.stops.signals.defer()
         self.writer.begin_stage(self.stage)
 
     def _choose_validation(self, trainer: Trainer) -> None:
-        """Validate at the end of each epoch by default, as Lightning does, if the training may act on the result."""
-        steps = self.stage.schedule.steps_per_epoch
-        acts = bool(trainer.early_stopping_callbacks) or any(
-            isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs
+        """Validate at the end of each epoch by default, as Lightning does, if Lightning code may act on the result."""
+        keeper, steps = self.saver.keeper, self.stage.schedule.steps_per_epoch
+        has_plateau = any(isinstance(config.scheduler, ReduceLROnPlateau) for config in trainer.lr_scheduler_configs)
+        keeper.depends_on_validation |= trainer.enable_validation and (
+            has_plateau or bool(trainer.early_stopping_callbacks)
         )
-        is_ordinary = isinstance(self.stage.data, Adapter)
-        may_act = acts or self.runner.is_stock_manual or (is_ordinary and has_user_hook(trainer, *_HOOKS_THAT_SEE_VALIDATION))
-        if self._resumed is not None:
-            may_act = self._resumed.training is not None and self._resumed.training["validates_every_epoch"]
-        self.saver.validates_every_epoch = may_act and steps is not None
+        if self._is_new_run:  # A resumed run keeps the choice that it began with.
+            has_hooks = isinstance(self.stage.data, Adapter) and has_user_hook(trainer, *_HOOKS_THAT_SEE_VALIDATION)
+            keeper.validates_every_epoch = has_plateau or has_hooks or self.runner.is_stock_manual
         self._epochs = self._epochs_between_validations
+        if steps is None and self._epochs is not None:
+            raise InputError(
+                "This data has no epochs. Use validation.every_ticks, not trainer.check_val_every_n_epoch."
+            )
         if steps is not None and self._epochs is None:
-            is_one_epoch = self._validate_every == self.stage.schedule.ticks_before(steps)
-            if not trainer.enable_validation or is_one_epoch or (self._validate_every is None and may_act):
+            by_default = self._validate_every is None and keeper.validates_every_epoch
+            if (
+                by_default
+                or self._validate_every == self.stage.schedule.ticks_before(steps)
+                or not trainer.enable_validation
+            ):
                 self._epochs = 1
         trainer.check_val_every_n_epoch = self._epochs
 
@@ -141,11 +154,18 @@ class Intervals(Callback):
             row = self.runner.optimizer_values() | metrics.step_values() | row
             self.writer.write_row(tick, row, validated, metrics.on_bar, is_last=is_last)
         is_best = self.saver.update_best(validated)
-        if is_last or is_best or must_stop or is_handover or self._is_save_overdue or self._is_due(self._span, self._save_every):
+        if (
+            is_last
+            or is_best
+            or must_stop
+            or is_handover
+            or self._is_save_overdue
+            or self._is_due(self._span, self._save_every)
+        ):
             self.runner.losses.check()
             self.saver.save(trainer, is_last=is_last)
         elif not self._has_checked_state:  # State that cannot be saved is refused at once, before work can be lost.
-            self.saver.check_state()
+            self.saver.keeper.capture()
         self._has_checked_state = True
         self.writer.advance(tick)
         if must_stop:
@@ -166,9 +186,10 @@ class Intervals(Callback):
         self.writer.finish_last_row(self.stage.tick, values)
         self.writer.early_stop = None
         if stopped_early:
-            stoppers = [callback for callback in trainer.early_stopping_callbacks if isinstance(callback, EarlyStopping)]
-            causes = [getattr(callback, "stopping_reason_message", None) for callback in stoppers]
-            cause = next(filter(None, causes), "A hook set trainer.should_stop.").removesuffix(" Signaling Trainer to stop.")
+            causes = [callback.stopping_reason_message for callback in trainer.early_stopping_callbacks]
+            cause = next(filter(None, causes), "A hook set trainer.should_stop.").removesuffix(
+                " Signaling Trainer to stop."
+            )
             self.writer.early_stop = f"Stopped early at tick {self.stage.tick:,} of {self.stage.last_tick:,}. {cause}"
             log.info("%s", self.writer.early_stop)
 

@@ -20,7 +20,9 @@ class SchedulerCallback(Callback):
         """Check the schedulers, which are built by now but not yet restored from the checkpoint."""
         for config in trainer.lr_scheduler_configs:
             scheduler, interval = config.scheduler, config.interval if module.automatic_optimization else None
-            self._lengths.append((scheduler, {name: value for name, value in vars(scheduler).items() if name in _LENGTHS}))
+            self._lengths.append(
+                (scheduler, {name: value for name, value in vars(scheduler).items() if name in _LENGTHS})
+            )
             if interval == "epoch" and self.stage.schedule.steps_per_epoch is None:
                 raise InputError("This data has no epochs. Give the scheduler interval='step'.")
             steps = self.stage.steps // config.frequency
@@ -37,5 +39,7 @@ class SchedulerCallback(Callback):
                 vars(scheduler).update(lengths)
                 # These schedulers derive each rate from the one before, which the shorter budget took down to zero.
                 if hasattr(scheduler, "_get_closed_form_lr"):
-                    for group, rate in zip(scheduler.optimizer.param_groups, scheduler._get_closed_form_lr(), strict=False):
+                    for group, rate in zip(
+                        scheduler.optimizer.param_groups, scheduler._get_closed_form_lr(), strict=False
+                    ):
                         group["lr"] = rate

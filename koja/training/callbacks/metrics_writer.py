@@ -6,9 +6,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import torch
-from pytorch_lightning import Trainer
-
 from koja.config.stages import MAIN, Config
 from koja.runs.checkpoint_format import RunState
 from koja.runs.folder import Run
@@ -34,6 +31,8 @@ class MetricsWriter:
         self.run, self._on_row, self._is_leader = run, on_row, is_leader
         self.latest = {} if resumed is None else dict(resumed.metrics)
         """The newest value of every metric."""
+        self.early_stop: str | None = None
+        """Why the latest stage stopped before its budget was spent, if it did."""
         self._shows_progress = is_leader and config["trainer"].get("enable_progress_bar") is not False
         self._progress: Progress | None = None
         summary = run.summary() if is_leader else {}
@@ -50,27 +49,31 @@ class MetricsWriter:
         if self._progress is not None:
             self._progress.end()
 
-    def publish(self, trainer: Trainer, values: Mapping[str, float]) -> None:
-        """Show the values to callbacks that act on them, such as early stopping."""
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
-
     def write_row(
-        self, trainer: Trainer, tick: int, trained: dict[str, float], validated: dict[str, float], on_bar: Iterable[str]
+        self, tick: int, trained: dict[str, float], validated: dict[str, float], on_bar: Iterable[str], *, is_last: bool
     ) -> None:
         """Write one row. It holds no timings, so that metrics.jsonl is the same bytes however a run was interrupted."""
-        values = trained | validated
-        row = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        self.latest |= row
-        self.publish(trainer, values)
+        row = self._remember(trained | validated)
         if not self._is_leader:
             return
         self.run.append_metrics({"tick": tick, **row})
-        self._on_row({"tick": tick, **row})
+        if not is_last:  # The end hooks may still add to the last row, and a tracker takes each tick only once.
+            self._on_row({"tick": tick, **row})
         if self._progress is not None:
             self._progress.show({name: self.latest[name] for name in on_bar if name in self.latest})
         if validated:
             scores = describe_metrics({name: row[name] for name in validated})
             log.info("Validation at tick %s: %s", f"{tick:,}", scores)
+
+    def finish_last_row(self, tick: int, values: Mapping[str, float]) -> None:
+        row = self._remember(values)
+        if self._is_leader:
+            self._on_row(self.run.extend_last_metrics({"tick": tick, **row}))
+
+    def _remember(self, values: Mapping[str, float]) -> dict[str, float | None]:
+        row = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        self.latest |= row
+        return row
 
     def count_step(self, waited_seconds: float, worked_seconds: float) -> None:
         self._seconds["data_wait_seconds"] += waited_seconds

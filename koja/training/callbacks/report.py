@@ -6,24 +6,24 @@ import math
 import time
 
 import torch
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import LightningModule
 
 from koja.contract import ModuleOffer
 from koja.data.module import ScheduledDataModule
-from koja.data.step import Step
 from koja.distributed.ranks import Ranks
 from koja.reports.pages import refresh_run_report
 from koja.runs.folder import FORMAT
 from koja.system.files import write_text
 from koja.training.callbacks.metrics_writer import MetricsWriter
+from koja.training.stage import Stage
 
 log = logging.getLogger(__name__)
 _FIRST_SECONDS, _LEAST_SECONDS = 5, 30
 _MAX_TIME_SHARE = 0.01
 
 
-class ReportCallback(Callback):
-    """Acts just before a step, and before `IntervalCallback` seeds the generators, so its draws change nothing."""
+class ReportRefresher:
+    """Acts between steps. The next step seeds the generators anew, so a view's draws change nothing."""
 
     def __init__(self, writer: MetricsWriter, ranks: Ranks, *, has_whole_model: bool = True) -> None:
         self.has_whole_model = has_whole_model
@@ -31,11 +31,11 @@ class ReportCallback(Callback):
         self._due = time.monotonic() + _FIRST_SECONDS if ranks.is_leader else math.inf
         self._has_warned = False
 
-    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Step, batch_idx: int) -> None:
+    def refresh_if_due(self, module: LightningModule, stage: Stage) -> None:
         if (started := time.monotonic()) >= self._due:
             if self.has_whole_model:
-                self.store_view(module, trainer.datamodule)  # type: ignore[attr-defined]
-            self.writer.summarise(ticks=batch.tick)
+                self.store_view(module, stage.data)
+            self.writer.summarise(ticks=stage.tick)
             refresh_run_report(self.run)
             self._due = time.monotonic() + max(_LEAST_SECONDS, (time.monotonic() - started) / _MAX_TIME_SHARE)
 

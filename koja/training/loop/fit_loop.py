@@ -8,11 +8,12 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import StochasticWeightAveraging
 from pytorch_lightning.loops import _FitLoop
 from pytorch_lightning.trainer import call
 from pytorch_lightning.utilities import CombinedLoader
@@ -22,20 +23,24 @@ from koja.data.step import Step
 from koja.errors import InputError
 from koja.seeding import reseed
 from koja.training.callbacks.intervals import Intervals
-from koja.training.hooks import call_hook, has_user_hook
-from koja.training.state.keeper import StateKeeper
+from koja.training.callbacks.lr_schedulers import SchedulerCallback
+from koja.training.hooks import call_hook, has_user_hook, user_callbacks
 from koja.training.step.micro_batches import MicroBatchRunner
 
 _SKIP_REST_OF_EPOCH = -1
+_VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end")
 
 
 class FitLoop(_FitLoop):
-    def __init__(self, trainer: Trainer, runner: MicroBatchRunner, intervals: Intervals, keeper: StateKeeper) -> None:
+    def __init__(
+        self, trainer: Trainer, runner: MicroBatchRunner, intervals: Intervals, schedulers: SchedulerCallback
+    ) -> None:
         stock = trainer.fit_loop
         super().__init__(trainer, stock.min_epochs, stock.max_epochs)
         self.epoch_loop, self.max_batches = stock.epoch_loop, stock.max_batches
-        self.runner, self.stage, self.intervals, self.keeper = runner, runner.stage, intervals, keeper
-        self._budget_epochs = self.max_epochs
+        self.runner, self.stage, self.intervals, self.keeper = runner, runner.stage, intervals, intervals.saver.keeper
+        self._schedulers = schedulers
+        self._budget_epochs, self._budget_steps = self.max_epochs, self.max_steps
         self._steps_per_epoch = self.stage.schedule.steps_per_epoch
         self._is_in_epoch = False
 
@@ -85,7 +90,7 @@ class FitLoop(_FitLoop):
         if skips:
             self._skip_rest_of_epoch()
             return False
-        call_hook(trainer, "on_train_batch_end", self.runner.explained(outputs, step), step, batch_idx)
+        call_hook(trainer, "on_train_batch_end", outputs, step, batch_idx)
         progress.increment_completed()
         loop._batches_that_stepped += 1
         if not self._skip_backward:
@@ -95,11 +100,13 @@ class FitLoop(_FitLoop):
     def _validate(self) -> None:
         trainer = self.trainer
         self.runner.losses.check()
-        with self.keeper.validating(), self._changing_the_set_up(self._has_validation_hooks):
+        with self.keeper.validating() if self._has_validation_hooks else nullcontext():
             trainer.validating = True
             call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
             self.intervals.add_to_row(self.epoch_loop.val_loop.run()[0], is_validation=True)
             trainer.training = True
+        if self._has_validation_hooks:
+            self.runner.follow_module()
 
     def _start_epoch(self) -> None:
         self.epoch_progress.increment_ready()
@@ -113,10 +120,23 @@ class FitLoop(_FitLoop):
     def _call_epoch_start_hooks(self) -> None:
         trainer = self.trainer
         reseed(self.stage.seed, "epoch start", trainer.current_epoch, device=trainer.lightning_module.device)
-        with self._changing_the_set_up(self._has_epoch_hooks):
-            call_hook(trainer, "on_train_epoch_start")
-        if trainer.accumulate_grad_batches != 1 and not self._skip_backward:
-            raise InputError("A hook sets trainer.accumulate_grad_batches. Use data.micro_batch_size instead.")
+        if self._has_epoch_hooks:
+            with self._changing_the_set_up():
+                call_hook(trainer, "on_train_epoch_start")
+        if not self._skip_backward:
+            self._refuse_changed_limits()
+
+    def _refuse_changed_limits(self) -> None:
+        trainer = self.trainer
+        averages = any(isinstance(callback, StochasticWeightAveraging) for callback in user_callbacks(trainer))
+        changes = {
+            "accumulate_grad_batches. Use data.micro_batch_size": trainer.accumulate_grad_batches != 1,
+            "max_epochs. Use trainer.should_stop": self.max_epochs != self._budget_epochs and not averages,
+            "max_steps. Use trainer.should_stop": self.max_steps != self._budget_steps,
+            "limit_train_batches. Return -1 from on_train_batch_start": trainer.limit_train_batches != 1.0,
+        }
+        if changed := [words for words, has_changed in changes.items() if has_changed]:
+            raise InputError(f"A hook changes trainer.{changed[0]} instead.")
 
     def _end_epoch(self) -> dict[str, float]:
         """Run the hooks and the schedulers of an epoch's end, and return what was logged for the epoch."""
@@ -125,7 +145,7 @@ class FitLoop(_FitLoop):
         metrics.collect(metrics.epoch)
         reseed(self.stage.seed, "epoch end", trainer.current_epoch, device=trainer.lightning_module.device)
         if self._has_epoch_hooks:
-            with self._changing_the_set_up(True):
+            with self._changing_the_set_up():
                 call._call_callback_hooks(trainer, "on_train_epoch_end", monitoring_callbacks=False)
                 call._call_lightning_module_hook(trainer, "on_train_epoch_end")
                 metrics.collect(metrics.epoch)
@@ -143,13 +163,14 @@ class FitLoop(_FitLoop):
             self.epoch_loop.val_loop.setup_data()
         self._takes_batch_idx = "batch_idx" in self.epoch_loop._build_kwargs(OrderedDict(), None, 0)
         self._has_epoch_hooks = has_user_hook(trainer, "on_train_epoch_start", "on_train_epoch_end")
-        self._has_validation_hooks = has_user_hook(trainer, "on_validation_epoch_end", "on_validation_end")
+        self._has_validation_hooks = self.runner.keeps_gradients or has_user_hook(trainer, *_VALIDATION_HOOKS)
         lacks_state = self._is_in_epoch and self.keeper.saved is None
         self.intervals.start(trainer)
         reseed(self.stage.seed, "start", device=module.device)
         with self.keeper.starting():
             call_hook(trainer, "on_train_start")
             call._call_strategy_hook(trainer, "on_train_start")
+        self._schedulers.follow_budget()
         self.intervals.saver.note_infinities(module)
         self.runner.follow_module()
         self._steps = self._loader.steps_from(self.stage.step)
@@ -173,8 +194,6 @@ class FitLoop(_FitLoop):
     def _update_batch_norm(self) -> None:
         """Run the epoch that StochasticWeightAveraging adds for BatchNorm's statistics. It trains nothing."""
         self._start_epoch()
-        if not self._skip_backward:
-            raise InputError("A hook changed trainer.max_epochs. Give the budget as max_epochs instead.")
         count = self._steps_per_epoch or 0
         loader = replace(self._loader, steps=replace(self._loader.steps, steps=self.stage.step + count))
         for step, _ in zip(loader.steps_from(self.stage.step), range(count), strict=False):
@@ -191,11 +210,8 @@ class FitLoop(_FitLoop):
         self._steps = self._loader.steps_from(self.stage.step)
 
     @contextmanager
-    def _changing_the_set_up(self, has_hooks: bool) -> Iterator[None]:
+    def _changing_the_set_up(self) -> Iterator[None]:
         """Wrap hooks that may freeze or prune layers, or change a setting of the data."""
-        if not has_hooks:
-            yield
-            return
         settings = dict(self.keeper.data_settings.changed)
         with self.keeper.data_settings.watching():
             yield
@@ -209,6 +225,7 @@ class FitLoop(_FitLoop):
     def setup_data(self) -> None:
         if self._combined_loader is None:
             self._loader: TrainingLoader = self._data_source.dataloader()  # type: ignore[assignment]
+            self._loader.steps.evens_out_ranks |= self.runner.is_stock_manual  # Every rank must step its optimiser.
             self._combined_loader = CombinedLoader(self._loader, "max_size_cycle")
 
     def load_state_dict(self, state_dict: dict[str, Any], prefix: str = "") -> None:

@@ -4,16 +4,17 @@ An attribute is compared with what it was when training began, so constants cost
 """
 
 import functools
+import itertools
 import logging
 from collections import deque
 from collections.abc import Collection, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 from torchmetrics import Metric
 
 from koja.contract import LayerOffer
@@ -26,8 +27,8 @@ from koja.training.state.lightning_callbacks import attributes_saved_elsewhere
 
 log = logging.getLogger(__name__)
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_MACHINERY = {*vars(LightningModule()), "log", "log_dict"} - {"training", *_HOOK_TABLES}
-_LIBRARIES = ("koja", "torch", "torchmetrics", "pytorch_lightning", "transformers", "peft")
+_MACHINERY = {*vars(LightningModule()), "log", "log_dict"} - {"training"}
+_LIBRARIES = ("koja", "torch", "torchmetrics", "pytorch_lightning", "transformers", "peft", "builtins")
 """What a class of these packages keeps that cannot be saved is only a cache."""
 _DECLARING_HOOKS = ("get_extra_state", "on_save_checkpoint")
 _DELETED = ("deleted", None, None)
@@ -59,7 +60,11 @@ class UndeclaredState:
         self._owners: dict[str, Any] = dict(module.named_modules(prefix="model"))
         self._owners |= {f"callbacks.{place}.{type(owner).__name__}": owner for place, owner in enumerate(callbacks)}
         shared = self._owners | dict(module.named_parameters("weights"))
-        shared |= {f"buffers.{name}": value for name, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+        shared |= {
+            f"buffers.{name}": value
+            for name, value in module.state_dict(keep_vars=True).items()
+            if isinstance(value, Tensor)
+        }
         shared |= {f"optimizers.{place}": value for place, value in enumerate(trainer.optimizers)}
         shared |= {f"wrapped.{place}": value for place, value in enumerate(trainer.strategy._lightning_optimizers)}
         shared |= {f"schedulers.{place}": config.scheduler for place, config in enumerate(trainer.lr_scheduler_configs)}
@@ -73,6 +78,7 @@ class UndeclaredState:
         """Note what the start hooks set. They run again on resume, but may derive their values from the weights."""
         built, self._baseline = self._baseline, self._signatures(originals_under="started:")
         self._set_at_start = _differing(built, self._baseline)
+        self._hooks_at_start = self._hook_counts()
 
     @contextmanager
     def watching(self) -> Iterator[set[str]]:
@@ -84,23 +90,23 @@ class UndeclaredState:
 
     def capture(self) -> dict[str, Attribute]:
         """Encode every attribute that has changed, and refuse one that cannot be saved. All ranks must call this."""
-        places, nodes, refused = self._places(), {}, []
+        places, nodes, complaints = self._places(), {}, self._new_hooks()
         for key in places.keys() | self._baseline.keys():
             try:
                 nodes[key] = self._encode(places[key]) if key in places else _DELETED
             except UnsaveableError as error:
-                refused += self._complaints(key, places[key], error)
-        signatures = {key: signature(node) for key, node in nodes.items()}
-        self._changed |= {key for key in nodes if signatures[key] != self._baseline.get(key)}
-        by_rank = gather([(refused, self._changed | self._set_at_start, signatures if self.ranks.size > 1 else {})])
-        if complaints := sorted(complaint for refused, _, _ in by_rank for complaint in refused):
-            raise InputError(complaints[0])
-        keys = sorted({key for _, changed, _ in by_rank for key in changed if any(key in known for *_, known in by_rank) or key in nodes})
-        apart = [key for key in keys if len({known.get(key) for *_, known in by_rank}) > 1]
-        others = gather([{key: nodes.get(key, _DELETED) for key in apart}])
+                complaints += self._complaints(key, places[key], error)
+        self._changed |= {key for key, node in nodes.items() if signature(node) != self._baseline.get(key)}
+        local = {key: signature(nodes[key]) for key in (self._changed | self._set_at_start) & nodes.keys()}
+        all_complaints, signatures = zip(*gather([(complaints, local)]), strict=True)
+        if complaints := [complaint for found in all_complaints for complaint in found]:
+            raise InputError(min(complaints))
+        keys = sorted({key for known in signatures for key in known})
+        uneven = [key for key in keys if len({known.get(key) for known in signatures}) > 1]
+        by_rank = gather([{key: nodes.get(key, _DELETED) for key in uneven}])
         return {
             key: Attribute(
-                by_rank=[rank[key] for rank in others] if key in apart else [nodes[key]] * self.ranks.size,
+                by_rank=[rank[key] if key in rank else nodes[key] for rank in by_rank],
                 is_from_start=key not in self._changed,
             )
             for key in keys
@@ -126,11 +132,15 @@ class UndeclaredState:
                     if len(set(map(signature, nodes))) > 1:
                         uneven.append(describe(key))
             except UnsaveableError as error:
-                raise InputError(f"Cannot restore {describe(key)}: the code lacks {error}, which it had then.") from error
+                raise InputError(
+                    f"Cannot restore {describe(key)}: the code lacks {error}, which it had then."
+                ) from error
             if not attribute["is_from_start"]:
                 self._changed.add(key)
         if uneven:
-            log.warning("Each rank had its own %s. On this number of ranks, all go on with rank 0's.", ", ".join(uneven))
+            log.warning(
+                "Each rank had its own %s. On this number of ranks, all go on with rank 0's.", ", ".join(uneven)
+            )
 
     def _assign(self, place: _Place, node: Node) -> None:
         if isinstance(node, tuple) and node[0] == _DELETED[0]:
@@ -159,21 +169,41 @@ class UndeclaredState:
         places = {}
         for prefix, owner in self._owners.items():
             skipped = _MACHINERY | {*LayerOffer.of(owner).transient_attributes, *attributes_saved_elsewhere(owner)}
-            for kind in reversed(type(owner).__mro__):
-                if kind.__module__.partition(".")[0] not in _LIBRARIES:  # A class's own list may be used as state.
-                    for name, value in vars(kind).items():
-                        if isinstance(value, list | dict | set | deque) and name[:2] != "__" and name not in skipped:
-                            places[f"{prefix}:{name}"] = _Place(owner, {name: value}, name)
-            for name, value in vars(owner).items():
-                is_cache = isinstance(getattr(type(owner), name, None), functools.cached_property)
-                if name not in skipped and not is_cache and (name not in _HOOK_TABLES or value):
-                    places[f"{prefix}:{name}"] = _Place(owner, vars(owner), name)
+            found = [_Place(owner, vars(owner), name) for name in vars(owner) if not _is_cache(owner, name)]
+            for kind in _users_classes(owner):  # A list that belongs to the class may be used as state too.
+                shared = {
+                    name: value for name, value in vars(kind).items() if isinstance(value, list | dict | set | deque)
+                }
+                found += [_Place(owner, shared, name) for name in shared.keys() - vars(owner).keys()]
             if isinstance(owner, nn.Module):
-                for name in owner._non_persistent_buffers_set - skipped:
-                    places[f"{prefix}:{name}"] = _Place(owner, owner._buffers, name)
+                found += [_Place(owner, owner._buffers, name) for name in owner._non_persistent_buffers_set]
                 for name in (flags := _TrainableFlags(owner)):
                     places[f"{prefix}:{name.removesuffix('_orig')}.requires_grad"] = _Place(owner, flags, name)
+            places |= {
+                f"{prefix}:{place.name}": place
+                for place in found
+                if place.name not in skipped and place.name[:2] != "__"
+            }
         return places
+
+    def _hook_counts(self) -> dict[str, int]:
+        return {
+            name: sum(
+                not isinstance(hook, BasePruningMethod)
+                for table in _HOOK_TABLES
+                for hook in vars(owner)[table].values()
+            )
+            for name, owner in self._owners.items()
+            if isinstance(owner, nn.Module)
+        }
+
+    def _new_hooks(self) -> list[str]:
+        return [
+            f"A hook was put on {name}, or taken off it, during training. A resumed run would differ. Register it in "
+            "on_train_start, and have it read a flag if it should act only some of the time."
+            for name, count in self._hook_counts().items()
+            if count != self._hooks_at_start[name]
+        ]
 
     def _encode(self, place: _Place, path: str | None = None) -> Node:
         return self._codec.encode(place.holder[place.name], path) if place.name in place.holder else _DELETED
@@ -189,10 +219,8 @@ class UndeclaredState:
 
     def _complaints(self, key: str, place: _Place, error: UnsaveableError) -> list[str]:
         """Return the refusal of an attribute that cannot be saved, unless its owner can be expected to manage."""
-        kind = type(place.owner)
-        if place.name in _HOOK_TABLES:
-            return [f"A hook was put on {key.partition(':')[0]} during training, and a resumed run would lack it. Register it in on_train_start."]
-        if kind.__module__.partition(".")[0] in _LIBRARIES:
+        kind, classes = type(place.owner), _users_classes(place.owner)
+        if not classes:
             return []
         problem = (
             f"{describe(key)} changes during training, and holds a {error}, which koja cannot save. Keep that state "
@@ -200,7 +228,7 @@ class UndeclaredState:
             f"need it, give {kind.__name__} the attribute transient_attributes = [{place.name!r}]."
         )
         hooks = (*_DECLARING_HOOKS, *(["state_dict"] if isinstance(place.owner, Callback) else []))
-        if not any(name in vars(base) for name in hooks for base in kind.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES):
+        if not any(name in vars(base) for name in hooks for base in classes):
             return [problem]
         if key not in self._warned:  # The owner saves some state itself, which may well cover this attribute.
             self._warned.add(key)
@@ -218,9 +246,22 @@ def _differing(before: dict[str, bytes], after: dict[str, bytes]) -> set[str]:
     return {key for key in before | after if before.get(key) != after.get(key)}
 
 
+def _users_classes(owner: Any) -> list[type]:
+    """Return the owner's class and its ancestors, as far as they are the user's rather than a library's."""
+    classes = (kind for kind in type(owner).__mro__ if not kind.__name__.startswith("FSDP"))
+    return [*itertools.takewhile(lambda kind: kind.__module__.partition(".")[0] not in _LIBRARIES, classes)]
+
+
+def _is_cache(owner: Any, name: str) -> bool:
+    if isinstance(getattr(type(owner), name, None), functools.cached_property):
+        return True
+    is_private = name.startswith("_") and not isinstance(vars(owner)[name], int | float | str | Tensor)
+    return is_private and type(owner).__module__.startswith(("torch.nn.", "transformers.", "peft."))
+
+
 def _may_carry_over(place: _Place) -> bool:
     """Say whether an attribute is of a kind that training reads back. Lists and metrics usually only collect."""
     value = place.holder.get(place.name)
-    is_empty = value is None or (isinstance(value, Tensor | np.ndarray) and 0 in value.shape)
-    is_collector = isinstance(place.owner, Metric) or isinstance(value, list | Metric)
-    return not (is_empty or is_collector or type(place.owner).__module__.partition(".")[0] in _LIBRARIES)
+    if value is None or isinstance(value, list | Metric) or isinstance(place.owner, Metric):
+        return False
+    return bool(_users_classes(place.owner)) or isinstance(value, bool | float)

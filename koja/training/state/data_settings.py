@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 from pytorch_lightning import Trainer
@@ -16,38 +17,45 @@ _PLAIN = (type(None), bool, int, float, str)
 class DataSettings:
     def __init__(self, data: Any, changed: dict[str, Any]) -> None:
         self.data, self.changed = data, dict(changed)
-        for path, (owner, name) in self._places().items() if changed else ():
-            if path in changed:
-                vars(owner)[name] = changed[path]
+
+    def restore(self) -> None:
+        owners = self._owners() if self.changed else {}
+        for path, value in self.changed.items():
+            owner, _, name = path.rpartition(".")
+            if owner in owners:
+                vars(owners[owner])[name] = value
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        before = {path: vars(owner)[name] for path, (owner, name) in self._places().items()}
+        before = self._attributes()
         yield
-        for path, (owner, name) in self._places().items():
-            value = vars(owner)[name]
-            if type(value) in _PLAIN and (path not in before or repr(before[path]) != repr(value)):
+        for path, value in self._attributes().items():
+            if type(value) in _PLAIN and (path not in before or (before[path] is not value and before[path] != value)):
                 self.changed[path] = value
-            elif type(value) not in _PLAIN and before.get(path, value) is not value:
+            elif type(value) not in _PLAIN and before.get(path) is not None and before[path] is not value:
                 raise InputError(
                     f"An epoch hook replaces {path}, which a resumed run would not have. Change only numbers, text "
                     "and flags there, and have the dataset act on them."
                 )
 
-    def _places(self) -> dict[str, tuple[Any, str]]:
-        """Find the attributes of the data module and of the objects near it, without going through the records."""
-        places: dict[str, tuple[Any, str]] = {}
-        level, seen = {"data": self.data}, set()
+    def _attributes(self) -> dict[str, Any]:
+        return {
+            f"{path}.{name}": value for path, owner in self._owners().items() for name, value in vars(owner).items()
+        }
+
+    def _owners(self) -> dict[str, Any]:
+        """Find the data module and the objects near it, by their paths, without going through the records."""
+        owners, level, seen = {}, {"data": self.data}, set()
         for _ in range(_MAX_DEPTH):
             below = {}
             for path, owner in level.items():
-                if id(owner) in seen or isinstance(owner, Trainer | Schedule | type):
+                if id(owner) in seen or isinstance(owner, Trainer | Schedule | ModuleType | type):
                     continue
                 seen.add(id(owner))
                 if isinstance(owner, list | tuple) and len(owner) <= _MAX_ITEMS:
                     below |= {f"{path}.{place}": item for place, item in enumerate(owner)}
-                elif isinstance(getattr(owner, "__dict__", None), dict) and type(owner).__name__ != "module":
-                    places |= {f"{path}.{name}": (owner, name) for name in vars(owner)}
+                elif isinstance(getattr(owner, "__dict__", None), dict):
+                    owners[path] = owner
                     below |= {f"{path}.{name}": value for name, value in vars(owner).items()}
             level = below
-        return places
+        return owners

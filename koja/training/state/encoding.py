@@ -10,17 +10,17 @@ import enum
 import hashlib
 import io
 import itertools
+import logging
 import random
 import socket
 import sys
 import threading
 import types
-import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from decimal import Decimal
 from fractions import Fraction
-from functools import reduce
+from functools import cache, reduce
 from pathlib import PosixPath
 from typing import Any
 
@@ -44,14 +44,18 @@ _TEXTUAL: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     Fraction: (str, Fraction),
     PosixPath: (str, PosixPath),
     torch.device: (str, torch.device),
-    torch.dtype: (lambda dtype: str(dtype).removeprefix("torch."), lambda name: torch.empty(0, dtype=vars(torch)[name]).dtype),
+    torch.dtype: (
+        lambda dtype: str(dtype).removeprefix("torch."),
+        lambda name: torch.empty(0, dtype=vars(torch)[name]).dtype,
+    ),
     datetime.datetime: (datetime.datetime.isoformat, datetime.datetime.fromisoformat),
     datetime.timedelta: (lambda span: repr(span.total_seconds()), lambda text: datetime.timedelta(seconds=float(text))),
 }
 _CONTAINERS = (OrderedDict, defaultdict, dict, list, deque, set, frozenset, tuple)
 _RESOURCES = (io.IOBase, socket.socket, threading.Thread, type(threading.Lock()), type(threading.RLock()))
 _NOT_LOOKED_INTO = (
-    type, types.ModuleType, types.FunctionType, types.MethodType, Trainer, Logger, LightningDataModule, Dataset, DataLoader,
+    type, types.ModuleType, types.FunctionType, types.MethodType, Trainer, Logger, LightningDataModule, Dataset,
+    DataLoader, logging.Logger,
 )  # fmt: skip
 _HARMLESS_PACKAGES = ("torch.nn", "torch.optim", "torch.distributions", "torchmetrics", "types", "argparse")
 
@@ -89,7 +93,7 @@ class Codec:
             return value
         if kind in _TEXTUAL:
             return "text", None, (kind.__name__, _TEXTUAL[kind][0](value))
-        if isinstance(value, Step | weakref.ref):  # Neither outlives a process.
+        if isinstance(value, Step):  # The next step brings a new one.
             return None
         if in_library and isinstance(value, _RESOURCES):
             raise _ResourceError
@@ -217,7 +221,16 @@ class Codec:
         return is_harmless and not hasattr(kind, "__del__") and _find(_name_of(kind)) is kind
 
     def _is_trusted(self, kind: type) -> bool:
-        return f"{kind.__module__}.".startswith(self._packages)
+        return f"{kind.__module__}.".startswith(self._packages) or _is_users_source(kind.__module__)
+
+
+@cache
+def _is_users_source(module: str) -> bool:
+    """Say whether an imported module lies outside Python's own folders, the installed packages and koja."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file is None or module.partition(".")[0] in ("koja", "__main__", "__mp_main__", *sys.stdlib_module_names):
+        return False
+    return {"site-packages", "dist-packages"}.isdisjoint(PosixPath(file).parts)
 
 
 def signature(node: Node) -> bytes:
@@ -284,4 +297,6 @@ def _name_of(kind: type) -> str:
 def _find(name: str) -> Any:
     """Look a class up among the modules that are imported already. A stored run never causes an import."""
     module, _, qualified = name.partition(":")
-    return reduce(lambda owner, part: getattr(owner, "__dict__", {}).get(part), qualified.split("."), sys.modules.get(module))
+    return reduce(
+        lambda owner, part: getattr(owner, "__dict__", {}).get(part), qualified.split("."), sys.modules.get(module)
+    )

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.nn.utils import prune
 
 from koja.config.stages import Config
 from koja.errors import InputError
 from koja.runs.checkpoint_format import TrainingState, fold_masks
 from koja.runs.trust import foreign_packages
 from koja.training.callbacks.pretrained import frozen_weights
+from koja.training.checks import EXPORT_ADVICE
 from koja.training.hooks import has_user_hook, user_callbacks
 from koja.training.state import lightning_callbacks
 from koja.training.state.attributes import UndeclaredState, describe
@@ -29,14 +30,18 @@ class StateKeeper(Callback):
         saved: The state that the checkpoint holds. It is None in a new run, and in one stored by koja 0.1.
     """
 
-    def __init__(self, config: Config, runner: MicroBatchRunner, saved: TrainingState | None, *, has_new_budget: bool) -> None:
+    def __init__(
+        self, config: Config, runner: MicroBatchRunner, saved: TrainingState | None, *, has_new_budget: bool
+    ) -> None:
         self.config, self.runner, self.saved, self.has_new_budget = config, runner, saved, has_new_budget
         self.data_settings = DataSettings(runner.stage.data, {} if saved is None else saved["data_settings"])
         self.depends_on_validation = saved is not None and saved["depends_on_validation"]
+        self.validates_every_epoch = saved is not None and saved["validates_every_epoch"]
         self._weights: dict[str, Tensor] = {}
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self.trainer, self.module = trainer, module
+        lightning_callbacks.refuse_replaced(user_callbacks(trainer))  # `configure_callbacks` may have added some.
         lightning_callbacks.leave_spike_state_to_koja(trainer)
         self._pruned_from_the_start = lightning_callbacks.pruned_tensors(module).keys()
 
@@ -44,6 +49,7 @@ class StateKeeper(Callback):
         callbacks = user_callbacks(trainer)
         packages = foreign_packages(self.config) - {"torch", "pytorch_lightning", "lightning", "transformers"}
         self.attributes = UndeclaredState(trainer, callbacks, packages, self.runner.ranks)
+        self._names = self._tensor_names()
         self.runner.watch_first_pass = self._refusing_carried_state
         if self.saved is not None and has_user_hook(trainer, "on_fit_start", "on_train_start"):
             self._weights = {name: tensor.to("cpu", copy=True) for name, tensor in self._tensors().items()}
@@ -51,7 +57,9 @@ class StateKeeper(Callback):
     def regroup_optimizers(self) -> None:
         """Give the optimisers the parameter groups that they had when they were saved, so that their state loads."""
         weights = dict(self.module.named_parameters())
-        for optimizer, groups in zip(self.trainer.optimizers, [] if self.saved is None else self.saved["groups"], strict=False):
+        for optimizer, groups in zip(
+            self.trainer.optimizers, [] if self.saved is None else self.saved["groups"], strict=False
+        ):
             for names in groups[len(optimizer.param_groups) :]:
                 optimizer.add_param_group({"params": [weights[name] for name in names]})
 
@@ -64,8 +72,9 @@ class StateKeeper(Callback):
         yield
         self.attributes.mark_started()
         if (saved := self.saved) is not None:
-            for name, tensor in self._tensors().items() if self._weights else ():
-                tensor.copy_(self._weights.pop(name))
+            for name, tensor in self._tensors().items():
+                if name in self._weights:
+                    tensor.copy_(self._weights.pop(name))
             for optimizer, restored in zip(optimizers, groups, strict=True):
                 for group, values in zip(optimizer.param_groups, restored, strict=False):
                     group.update(values)
@@ -73,6 +82,7 @@ class StateKeeper(Callback):
                 scheduler.load_state_dict(state)
             lightning_callbacks.prune_again(self.module, saved["pruned"])
             self.attributes.restore(saved["attributes"], has_new_budget=self.has_new_budget)
+            self.data_settings.restore()
             self.runner.metrics.load_state(saved["metrics"])
             for place, gradient in saved["gradients"].items():
                 self.runner.parameters[place].grad = gradient.to(self.module.device, copy=True)
@@ -90,10 +100,13 @@ class StateKeeper(Callback):
         rates, has_gradients = self._rates(), self.runner.keeps_gradients and bool(self._gradients())
         with self.attributes.watching() as changed:
             yield
-        self.depends_on_validation = bool(changed) or has_gradients or rates != self._rates() or self.trainer.should_stop
+        self.depends_on_validation = (
+            bool(changed) or has_gradients or rates != self._rates() or self.trainer.should_stop
+        )
 
-    def capture(self, *, validates_every_epoch: bool) -> TrainingState:
+    def capture(self) -> TrainingState:
         """Return the state for a checkpoint, and refuse what cannot be saved. All ranks must call this."""
+        self._refuse_new_layers()
         self._refuse_replaced_optimizers()
         names = {weight: name.removesuffix("_orig") for name, weight in self.module.named_parameters()}
         pruned = self._pruned_in_training()
@@ -111,7 +124,7 @@ class StateKeeper(Callback):
                 for path, (layer, name) in pruned.items()
             },
             should_stop=self.trainer.should_stop and not self.trainer.fit_loop._can_stop_early,
-            validates_every_epoch=validates_every_epoch,
+            validates_every_epoch=self.validates_every_epoch,
             depends_on_validation=self.depends_on_validation or self.runner.metrics.visible.has_shown_validation,
         )
 
@@ -121,12 +134,12 @@ class StateKeeper(Callback):
 
     def make_pruning_permanent(self) -> None:
         for layer, name in self._pruned_in_training().values():
-            torch.nn.utils.prune.remove(layer, name)
+            prune.remove(layer, name)
 
     @contextmanager
     def _refusing_carried_state(self) -> Iterator[None]:
         stage = self.runner.stage
-        if not self.runner.bitwise or len(stage.data.micro_batches(stage.schedule[stage.step], stage.step)) == 1:
+        if not self.runner.bitwise or stage.count_micro_batches(stage.step) == 1:
             yield
             return
         with self.attributes.watching() as changed:
@@ -139,9 +152,20 @@ class StateKeeper(Callback):
                 "class's transient_attributes."
             )
 
+    def _refuse_new_layers(self) -> None:
+        if changed := self._names ^ self._tensor_names():
+            raise InputError(f"{min(changed)} was added or removed during training. {EXPORT_ADVICE}")
+
+    def _tensor_names(self) -> set[str]:
+        pruned = self._pruned_in_training()
+        masked = {f"{name}_{part}" for name in pruned for part in ("orig", "mask")}
+        return self.module.state_dict().keys() - masked | pruned.keys()
+
     def _refuse_replaced_optimizers(self) -> None:
         new = [item for item in self.trainer.optimizers if item not in self._optimizers]
-        new += [item for item in self._schedulers() if item not in self._known_schedulers and type(item).__name__ != "SWALR"]
+        new += [
+            item for item in self._schedulers() if item not in self._known_schedulers and type(item).__name__ != "SWALR"
+        ]
         if new:
             raise InputError(
                 f"A new {type(new[0]).__name__} was given to the trainer during training, and a resumed run would not "
@@ -154,13 +178,22 @@ class StateKeeper(Callback):
 
     def _tensors(self) -> dict[str, Tensor]:
         frozen, state = frozen_weights(self.module), self.module.state_dict()
-        return {name: local_shard(value) for name, value in state.items() if isinstance(value, Tensor) and name not in frozen}
+        return {
+            name: local_shard(value)
+            for name, value in state.items()
+            if isinstance(value, Tensor) and name not in frozen
+        }
 
     def _gradients(self) -> dict[int, Tensor]:
         return {place: weight.grad for place, weight in enumerate(self.runner.parameters) if weight.grad is not None}
 
     def _rates(self) -> list[Any]:
-        return [float(group["lr"]) for optimizer in self.trainer.optimizers for group in optimizer.param_groups if "lr" in group]
+        return [
+            float(group["lr"])
+            for optimizer in self.trainer.optimizers
+            for group in optimizer.param_groups
+            if "lr" in group
+        ]
 
     def _schedulers(self) -> list[Any]:
         return [config.scheduler for config in self.trainer.lr_scheduler_configs]

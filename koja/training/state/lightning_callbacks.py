@@ -35,15 +35,17 @@ def refuse_replaced(given: Iterable[Callback]) -> None:
     for callback in given:
         for kind, instead in _REPLACED.items():
             if isinstance(callback, kind):
-                raise InputError(f"koja does the job of {type(callback).__name__} itself. Remove it, and use {instead}.")
+                raise InputError(
+                    f"koja does the job of {type(callback).__name__} itself. Remove it, and use {instead}."
+                )
 
 
 def attributes_saved_elsewhere(owner: Any) -> list[str]:
     """Name the attributes of a callback or a layer that are restored by other means, or need not be."""
-    if isinstance(owner, nn.Module):
-        methods = [hook for hook in owner._forward_pre_hooks.values() if isinstance(hook, prune.BasePruningMethod)]
-        is_only_pruned = methods and len(methods) == len(owner._forward_pre_hooks)
-        return [method._tensor_name for method in methods] + (["_forward_pre_hooks"] if is_only_pruned else [])
+    if isinstance(owner, nn.Module):  # A pruned tensor is computed anew in each forward pass.
+        return [
+            hook._tensor_name for hook in owner._forward_pre_hooks.values() if isinstance(hook, prune.BasePruningMethod)
+        ]
     return [name for kind, names in _SAVED_BY_THE_CALLBACK.items() if isinstance(owner, kind) for name in names]
 
 
@@ -83,5 +85,7 @@ def prune_again(module: nn.Module, pruned: dict[str, tuple[Tensor, Tensor]]) -> 
     for path, (unmasked, mask) in pruned.items():
         prefix, _, name = path.rpartition(".")
         layer = module.get_submodule(prefix)
+        if hasattr(layer, f"{name}_orig"):  # A start hook has pruned it, by the restored weights.
+            prune.remove(layer, name)
         getattr(layer, name).data.copy_(unmasked)
         prune.custom_from_mask(layer, name, mask.to(getattr(layer, name).device))

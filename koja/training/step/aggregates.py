@@ -105,11 +105,15 @@ class Period:
         local = {name: total.result() for name, total in self.totals.items()}, self._metrics, self._from_hooks
         totals, metrics, from_hooks = zip(*gather([local]), strict=True)
         self.totals, self._metrics, self._from_hooks = {}, {}, {}
-        values = _first_of_each(totals) | {name: compute(place) for name, place in sorted(_first_of_each(metrics).items())}
+        values = _first_of_each(totals) | {
+            name: compute(place) for name, place in sorted(_first_of_each(metrics).items())
+        }
         for name, (value, reduction) in _first_of_each(from_hooks).items():
             by_rank = [logged[name][0] for logged in from_hooks if name in logged]
             if len(set(map(repr, by_rank))) > 1 and reduction is not None:
-                value = reduce_entries([Entry(name, part, 1, reduction, False, True, False, True, None) for part in by_rank])
+                value = reduce_entries(
+                    [Entry(name, part, 1, reduction, False, True, False, True, None) for part in by_rank]
+                )
             elif len(set(map(repr, by_rank))) > 1 and ranks_must_agree:
                 raise InputError(
                     f"The ranks log different values of {name!r}, each from its own share of the records. "
@@ -123,7 +127,12 @@ class Period:
         self.read_devices()
         return {
             "totals": {
-                name: (total.reduction, None if total.value is None else str(total.value), str(total.weight), total.is_finite)
+                name: (
+                    total.reduction,
+                    None if total.value is None else str(total.value),
+                    str(total.weight),
+                    total.is_finite,
+                )
                 for name, total in self.totals.items()
             },
             "logged_metrics": sorted(self.logged_metrics),
@@ -135,7 +144,9 @@ class Period:
     def load_state(self, state: dict[str, Any]) -> None:
         self.clear()
         for name, (reduction, value, weight, is_finite) in state["totals"].items():
-            self.totals[name] = Total(reduction, None if value is None else Fraction(value), Fraction(weight), is_finite)
+            self.totals[name] = Total(
+                reduction, None if value is None else Fraction(value), Fraction(weight), is_finite
+            )
         self.logged_metrics, self.forked = set(state["logged_metrics"]), set(state["forked"])
         self._metrics, self._from_hooks = dict(state["metrics"]), dict(state["from_hooks"])
 
@@ -167,7 +178,7 @@ class VisibleMetrics(dict[str, Tensor]):
         return super().__getitem__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
 
     def state(self) -> dict[str, Any]:
         values = {name: value.cpu() for name, value in self.refreshed().items() if isinstance(value, Tensor)}

@@ -41,7 +41,9 @@ class MetricReducer:
         self._metrics = {name: child for name, child in module.named_modules() if isinstance(child, Metric)}
         for metric in self._metrics.values():
             metric.dist_sync_fn = metric.dist_sync_fn or _gather_state
-            metric.compute_with_cache = False  # A rank that had no batch would answer from the cache, and not take part.
+            metric.compute_with_cache = (
+                False  # A rank that had no batch would answer from the cache, and not take part.
+            )
             self._record_updates(metric)
         module.log = self.log  # type: ignore[method-assign]
 
@@ -89,7 +91,9 @@ class MetricReducer:
     def log_loss(self, loss: Tensor) -> None:
         """Log the step's loss under the name "loss", unless the module uses that name itself."""
         if "loss" not in self._step and "loss" not in self.epoch.totals:
-            self._file(Entry("loss", _as_scalar(loss, "loss"), 1, "mean", True, False, True, False, None), replaces=True)
+            self._file(
+                Entry("loss", _as_scalar(loss, "loss"), 1, "mean", True, False, True, False, None), replaces=True
+            )
 
     def log_from_logger(self, values: Mapping[str, float]) -> None:
         """Take what a callback or the module gives to `logger.log_metrics`."""
@@ -136,8 +140,13 @@ class MetricReducer:
         """Reduce what was logged for an epoch or a validation so far, and show it to callbacks. All ranks must call this."""
         if period is self.validation:
             self.reduce(gather([self.local_state()]))
-        values = period.collect(lambda name: _compute(self._metrics[name], name), ranks_must_agree=period is self.validation)
-        self.visible.show(values | {name.removesuffix("_epoch"): values[name] for name in values.keys() & period.forked}, is_validation=period is self.validation)
+        values = period.collect(
+            lambda name: _compute(self._metrics[name], name), ranks_must_agree=period is self.validation
+        )
+        self.visible.show(
+            values | {name.removesuffix("_epoch"): values[name] for name in values.keys() & period.forked},
+            is_validation=period is self.validation,
+        )
 
     def close(self, period: Period) -> dict[str, float]:
         """End an epoch or a validation: return its values, and reset the torchmetrics objects that were logged."""

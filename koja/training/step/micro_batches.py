@@ -41,7 +41,7 @@ def takes_a_step(training_step: Callable[..., Any]) -> bool:
     return not others or first.name == "step" or "Step" in re.findall(r"\w+", str(first.annotation))
 
 
-def refuse_stock_manual(module: LightningModule, records: int, ranks: int) -> NoReturn:
+def _refuse_stock_manual(module: LightningModule, records: int, ranks: int) -> NoReturn:
     raise InputError(
         f"{type(module).__name__}.training_step(batch, batch_idx) steps its own optimiser, so each rank can give it "
         f"only one micro-batch. Set data.micro_batch_size={math.ceil(records / ranks)}, or write it for the whole step:\n"
@@ -61,6 +61,8 @@ class MicroBatchRunner:
         self.stage, self.ranks, self.module = stage, ranks, module
         self.bitwise, self.is_sharded = config["bitwise"], is_sharded(config, ranks)
         self.is_stock_manual = not module.automatic_optimization and not takes_a_step(module.training_step)
+        if self.is_stock_manual and stage.count_micro_batches(0) > ranks.size:
+            _refuse_stock_manual(module, len(stage.schedule[0]), ranks.size)
         self.metrics = MetricReducer()
         self.watch_first_pass: Callable[[], AbstractContextManager[None]] = nullcontext
         self._passes = 0
@@ -124,7 +126,7 @@ class MicroBatchRunner:
     def whole_step(self, step: Step) -> Iterator[Any]:
         """Yield the rank's only micro-batch to a stock, manually optimised `training_step`."""
         if len(step.share) != 1:
-            refuse_stock_manual(self.module, step.records, self.ranks.size)
+            _refuse_stock_manual(self.module, step.records, self.ranks.size)
         self._passes, self._current = 1, (step, micro := step.share[0])
         is_alone = self.ranks.size == 1 and not self.bitwise  # There is then nothing to merge.
         watching, self.watch_first_pass = self.watch_first_pass, nullcontext

@@ -1,7 +1,8 @@
 """The Lightning strategies that run a step: micro-batches, forward, backward, the sum over ranks, and the optimiser."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -28,25 +29,36 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
     _has_warned = False
 
     def training_step(self, step: Step, *rest: Any) -> Any:
-        module, runner = self.lightning_module, self.runner
-        runner.begin_step(step)
-        if not module.automatic_optimization:  # The module writes the loop below itself.
-            output = super().training_step(step, *rest)
-            runner.refuse_inside_loop("training_step returned")
-            return output
-        take_gradients(runner.parameters)  # This drops the previous step's gradients.
+        runner = self.runner
+        runner.begin_training_step()
+        if not self.lightning_module.automatic_optimization:
+            return self._manual_training_step(step, *rest)
+        previous = take_gradients(runner.parameters)
+        if not runner.keeps_gradients:
+            previous.clear()  # Lightning would zero them in a moment, and the memory is better used now.
+        outputs = []
         # 1. Take this rank's micro-batches one by one.
         for batch in step.micro_batches():
             # 2. Run the forward pass.
-            loss, weight = self._loss_and_weight(super().training_step(batch, *rest))
+            outputs.append(output := super().training_step(batch, *rest))
+            loss, weight = self._loss_and_weight(output)
             # 3. Run the backward pass.
-            if loss is not None:
+            if loss is not None and not self.lightning_module.trainer.fit_loop._skip_backward:
                 self._backward_micro_batch(loss, weight, self.optimizers[0])
         # 4. The end of that loop has summed the gradients over all ranks, in `MicroBatchRunner._sum_over_ranks`.
-        module.log("loss", runner.losses.mean, prog_bar=True)
+        runner.metrics.log_loss(runner.losses.mean)
         # 5. Lightning now zeroes the gradients, calls `backward` to get these back, clips, and steps the optimiser.
         self._summed = take_gradients(runner.parameters)
-        return runner.losses.mean.float()
+        give_gradients(runner.parameters, previous)
+        return _joined(outputs) | {"loss": runner.losses.mean.float()}
+
+    def _manual_training_step(self, step: Step, *rest: Any) -> Any:
+        if self.runner.is_stock_manual:
+            with self.runner.whole_step(step) as batch:
+                return super().training_step(batch, *rest)
+        output = super().training_step(step, *rest)  # The module writes the loop over the micro-batches itself.
+        self.runner.refuse_inside_loop("training_step returned")
+        return output
 
     def _loss_and_weight(self, output: Any) -> tuple[Tensor | None, Any]:
         loss, weight = (output.get("loss"), output.get("weight")) if isinstance(output, Mapping) else (output, None)
@@ -73,8 +85,10 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
         if self._summed is not None:
             give_gradients(self.runner.parameters, self._summed)
             self._summed = None
+            self.runner.call_after_backward()
         elif self.runner.in_micro_batch:
-            self._backward_micro_batch(closure_loss, weight, optimizer, *args, **kwargs)
+            with self.runner.summing_at_once() if self.runner.is_stock_manual else nullcontext():
+                self._backward_micro_batch(closure_loss, weight, optimizer, *args, **kwargs)
         else:
             super().backward(closure_loss, optimizer, *args, **kwargs)
         return closure_loss.detach()
@@ -83,29 +97,28 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
         self.runner.refuse_inside_loop("An optimiser stepped")
         return super().optimizer_step(*args, **kwargs)
 
-    def validation_step(self, step: Step, *rest: Any) -> Any:
-        return self._eval_step(super().validation_step, step, rest)
-
-    def test_step(self, step: Step, *rest: Any) -> Any:
-        return self._eval_step(super().test_step, step, rest)
-
-    def _eval_step(self, run_hook: Callable[..., Any], step: Step, rest: tuple[Any, ...]) -> Any:
-        output = None
-        for micro in step.share:
-            with self.runner.prepared(micro, "validation") as batch:
-                output = run_hook(batch, *([micro.slot] if rest else []))
-        return output
-
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
-        self.runner.attach(self.lightning_module)
+        self.runner.attach()
         # A float16 scaler sets itself up at its first loss, which a rank without micro-batches never has.
         if (scaler := getattr(self.precision_plugin, "scaler", None)) is not None:
             scaler.scale(torch.zeros((), device=self.root_device))
 
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        """Leave a step where it is. Its micro-batches move one by one, after the generators are seeded for each."""
-        return batch if isinstance(batch, Step) else super().batch_to_device(batch, device, dataloader_idx)
+
+def _joined(outputs: list[Any]) -> dict[str, Any]:
+    """Join what the micro-batches returned beside their losses, as far as it can be joined, for on_train_batch_end."""
+    extras = [output for output in outputs if isinstance(output, Mapping)]
+    if len(extras) <= 1:
+        return dict(*extras)
+    joined: dict[str, Any] = {}
+    for name in extras[0].keys() - {"loss", "weight"}:
+        parts = [extra[name] for extra in extras if name in extra]
+        if all(isinstance(part, list) for part in parts):
+            joined[name] = [item for part in parts for item in part]
+        elif all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts):
+            parts = [part.detach() for part in parts]
+            joined[name] = torch.cat(parts) if parts[0].ndim else torch.stack(parts).float().mean()
+    return joined
 
 
 class SingleStepping(_Stepping, SingleDeviceStrategy):
