@@ -56,7 +56,7 @@ class LayerOffer(_Offer):
     blocks_to_shard: Callable[[], Sequence[Any]] = list
     """`blocks_to_shard()` returns the submodules whose weights FSDP gathers only while they run."""
     transient_attributes: Sequence[str] = ()
-    """The attributes that change during training, but that a resumed run does not need, so that koja does not save them."""
+    """The attributes that koja should not save, although training changes them, since a resumed run can do without."""
 
 
 class DataOffer:

@@ -30,6 +30,10 @@ from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer
 
 log = logging.getLogger(__name__)
+_FROM_ONE_LONG_EPOCH = (
+    "This checkpoint is from koja 0.1, under which hooks saw one endless epoch and plain attributes were not saved. "
+    "From here on, current_epoch, batch_idx and the epoch hooks follow real epochs."
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,10 @@ def fit(
     runner = MicroBatchRunner(attempt.config, stage, attempt.ranks, model.module)
     runner.metrics.attach(model.module)
     has_new_budget = resumed is not None and resumed.tick == segment.from_tick
-    keeper = StateKeeper(attempt.config, runner, resumed and resumed.training, has_new_budget=has_new_budget)
+    saved = None if resumed is None else resumed.training
+    if resumed is not None and saved is None and not type(model.module).__module__.startswith("koja."):
+        log.warning("%s", _FROM_ONE_LONG_EPOCH)
+    keeper = StateKeeper(attempt.config, runner, saved, has_new_budget=has_new_budget)
     pretrained = LeaveOutPretrained(model.module, None if resumed is None else resumed.pretrained)
     state = RunState(
         **asdict(attempt.identity),

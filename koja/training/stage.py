@@ -73,7 +73,7 @@ class Stage:
         return self.first_tick + self.schedule.ticks_before(step)
 
     def usual_micro_batches(self) -> int:
-        """Return the typical number of micro-batches in a step, at the stage's start or its end, whichever has fewer."""
+        """Return the typical number of micro-batches in a step, at the stage's start or end, whichever has fewer."""
         ends = range(self.steps)[:_PROBED_STEPS], range(self.steps)[-_PROBED_STEPS:]
         return min(median_high(map(self.count_micro_batches, end)) for end in ends)
 

@@ -148,7 +148,7 @@ def make_trainer(
     return trainer
 
 
-def _limits(stage: Stage) -> dict[str, int]:
+def _limits(stage: Stage) -> dict[str, Any]:
     """Give the budget as Lightning's `max_epochs` and `max_steps`. The latter is -1 if it was typed in whole epochs."""
     if (steps_per_epoch := stage.schedule.steps_per_epoch) is None:
         return {"max_epochs": -1, "max_steps": stage.steps}

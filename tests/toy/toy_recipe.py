@@ -23,6 +23,7 @@ from koja.data.cache import digest
 from koja.data.schedule import cut
 
 VALIDATION_RECORDS = 11
+UNKEYED = np.random.default_rng(0)
 
 
 def fault(place, step, rank=0):
@@ -108,7 +109,6 @@ class Regressor(LightningModule):
         self.rare = nn.Parameter(torch.zeros(()))
         self.average = copy.deepcopy(self.net[0]).requires_grad_(False)
         self.error = torchmetrics.MeanAbsoluteError()
-        self.unkeyed = np.random.default_rng(0)
 
     def losses(self, batch):
         prediction = self.net(batch["x"])[:, 0].float()
@@ -120,17 +120,18 @@ class Regressor(LightningModule):
         if path := os.environ.get("TOY_SEEN"):
             with Path(path).open("a") as file:
                 file.write(
-                    json.dumps([batch_idx, batch["ids"].tolist(), batch["x"].sum().item(), random.random()]) + "\n"
+                    json.dumps([self.global_step, batch["ids"].tolist(), batch["x"].sum().item(), random.random()])
+                    + "\n"
                 )
         weight = batch["tokens"].sum()
         loss = (self.losses(batch) * batch["tokens"]).sum() / weight
         if self.extra == "unkeyed":
-            loss = loss * self.unkeyed.uniform(0.5, 1.5)
+            loss = loss * UNKEYED.uniform(0.5, 1.5)
         if self.extra == "rank":
             loss = loss * (1 + self.global_rank)
-        if fault("step", batch_idx, self.global_rank):
+        if fault("step", self.global_step, self.global_rank):
             loss = loss * torch.nan
-        if fault("gradient", batch_idx, self.global_rank):
+        if fault("gradient", self.global_step, self.global_rank):
             loss = loss + (self.rare - self.rare).abs().sqrt()
         self.log("mean_id", batch["ids"].float().mean())
         self.log("global_step", self.global_step)
@@ -227,7 +228,7 @@ class Plain(LightningModule):
         self.counted = torchmetrics.SumMetric()
 
     def training_step(self, batch, batch_idx):
-        fault("step", batch_idx, self.global_rank)
+        fault("step", self.global_step, self.global_rank)
         self.counted.update(len(batch["ids"]))
         self.log("counted", self.counted)
         self.log("mean_id", batch["ids"].float().mean(), batch_size=len(batch["ids"]))

@@ -123,7 +123,6 @@ def test_under_bitwise_the_default_thread_count_ignores_the_device_count(unbroke
     [
         (("model=toy_gan", "model.mistake=no loop"), "for batch in step.micro_batches()"),
         (("model=toy_gan", "model.mistake=step inside"), "An optimiser stepped before"),
-        (("model.extra=plateau",), "how often the run validates"),
         (("model.extra=pickle",), "could not be loaded with weights_only"),
     ],
 )

@@ -58,7 +58,13 @@ def test_workers_change_no_sum_in_load_when_the_rank_has_two_threads(run, unbrok
         ((model("GrowsInSetup"),), "late.bias was added"),
         ((model("CompilesInSetup"),), "net.compile()"),
         ((model("ShortCycle"),), "ends after 9 steps, and the budget has 30"),
-        (("+callbacks.rate._target_=pytorch_lightning.callbacks.LearningRateMonitor",), "Lightning refuses"),
+        (
+            (
+                "+callbacks.average={_target_:pytorch_lightning.callbacks.StochasticWeightAveraging,swa_lrs:0.1}",
+                "model=toy_gan",
+            ),
+            "Lightning refuses",
+        ),
     ],
 )
 def test_refusals(run, overrides, reason):

@@ -224,7 +224,7 @@ class FitLoop(_FitLoop):
 
     def setup_data(self) -> None:
         if self._combined_loader is None:
-            self._loader: TrainingLoader = self._data_source.dataloader()  # type: ignore[assignment]
+            self._loader: TrainingLoader = self._data_source.dataloader()
             self._loader.steps.evens_out_ranks |= self.runner.is_stock_manual  # Every rank must step its optimiser.
             self._combined_loader = CombinedLoader(self._loader, "max_size_cycle")
 

@@ -47,7 +47,7 @@ class DataSettings:
         """Find the data module and the objects near it, by their paths, without going through the records."""
         owners, level, seen = {}, {"data": self.data}, set()
         for _ in range(_MAX_DEPTH):
-            below = {}
+            below: dict[str, Any] = {}
             for path, owner in level.items():
                 if id(owner) in seen or isinstance(owner, Trainer | Schedule | ModuleType | type):
                     continue

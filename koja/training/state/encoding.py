@@ -37,8 +37,9 @@ from koja.training.step.side_effects import local_shard
 Node = Any
 """A plain value, or a tuple of its kind, the path of the original that it is (or None), and its content."""
 
-_PLAIN = (type(None), bool, int, float, str, bytes)
+_PLAIN = (type(None), bool, int, float, str)
 _TEXTUAL: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
+    bytes: (bytes.hex, bytes.fromhex),
     complex: (str, complex),
     Decimal: (str, Decimal),
     Fraction: (str, Fraction),
@@ -177,7 +178,7 @@ class Codec:
             case "dict" | "items":
                 return self._decode_container(live, *content)
             case "object":
-                value = live if _name_of(type(live)) == content[0] else object.__new__(self._buildable(content[0]))
+                value = live if _name_of(type(live)) == content[0] else _blank(self._buildable(content[0]))
                 for name in getattr(value, "__dict__", {}).keys() - content[1].keys():
                     del vars(value)[name]
                 for name, item in content[1].items():
@@ -196,7 +197,7 @@ class Codec:
         kind = type(live) if _name_of(type(live)) == name else self._buildable(name)
         base: Any = next(container for container in _CONTAINERS if issubclass(kind, container))
         is_mapping = issubclass(base, dict)
-        items = [tuple(map(self.decode, node)) if is_mapping else self.decode(node) for node in nodes]
+        items: list[Any] = [tuple(map(self.decode, node)) if is_mapping else self.decode(node) for node in nodes]
         if base in (tuple, frozenset):
             return torch.Size(items) if kind is torch.Size else base.__new__(kind, items)
         if type(live) is not kind:
@@ -240,7 +241,7 @@ def signature(node: Node) -> bytes:
     while pending:
         if isinstance(part := pending.pop(), Tensor):
             hasher.update(f"{part.dtype}{part.shape}".encode())
-            hasher.update(part.contiguous().reshape(-1).view(torch.uint8).numpy())
+            hasher.update(part.contiguous().reshape(-1).view(torch.uint8).numpy().data)
         elif isinstance(part, tuple | list | dict):
             hasher.update(b"(%d" % len(part))
             pending.extend(part.items() if isinstance(part, dict) else part)
@@ -254,9 +255,9 @@ _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 def _factory_name(factory: Any) -> str:
-    if _FACTORIES.get(getattr(factory, "__name__", "")) is not factory:
+    if factory not in _FACTORIES.values():
         raise UnsaveableError("defaultdict with a factory of its own")
-    return factory.__name__
+    return str(factory.__name__)
 
 
 def _generator_state(value: Any) -> tuple[str, Any] | None:
@@ -288,6 +289,11 @@ def _decode_array(live: Any, data: Tensor, dtype: str, shape: tuple[int, ...], i
         live[...] = array
         return live
     return array[()] if is_scalar else array
+
+
+def _blank(kind: type) -> Any:
+    """Make an object without running any code of its class."""
+    return (types.SimpleNamespace if issubclass(kind, types.SimpleNamespace) else object).__new__(kind)
 
 
 def _name_of(kind: type) -> str:

@@ -1,4 +1,4 @@
-"""What Lightning's own callbacks need from koja: a refusal if koja does their job, and help if they resume inexactly."""
+"""What Lightning's own callbacks need from koja: a refusal if koja does their job, or help to resume exactly."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -140,7 +140,8 @@ class UnshardCallback(Callback):
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.strategy.unshard()  # type: ignore[attr-defined]
 
-    on_train_end = on_validation_start
+    def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_validation_start(trainer, module)
 
 
 def _slice_like(weight: Any, value: Any) -> Any:

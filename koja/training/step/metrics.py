@@ -45,7 +45,7 @@ class MetricReducer:
                 False  # A rank that had no batch would answer from the cache, and not take part.
             )
             self._record_updates(metric)
-        module.log = self.log  # type: ignore[method-assign]
+        module.log = self.log  # type: ignore[method-assign, assignment]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MetricReducer":
         return self  # A moving average copies the module, and must not copy this along.
@@ -137,7 +137,7 @@ class MetricReducer:
         }
 
     def collect(self, period: Period) -> None:
-        """Reduce what was logged for an epoch or a validation so far, and show it to callbacks. All ranks must call this."""
+        """Reduce what an epoch or a validation has logged so far, for callbacks to see. All ranks must call this."""
         if period is self.validation:
             self.reduce(gather([self.local_state()]))
         values = period.collect(

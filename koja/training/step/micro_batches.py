@@ -44,7 +44,7 @@ def takes_a_step(training_step: Callable[..., Any]) -> bool:
 def _refuse_stock_manual(module: LightningModule, records: int, ranks: int) -> NoReturn:
     raise InputError(
         f"{type(module).__name__}.training_step(batch, batch_idx) steps its own optimiser, so each rank can give it "
-        f"only one micro-batch. Set data.micro_batch_size={math.ceil(records / ranks)}, or write it for the whole step:\n"
+        f"only one micro-batch. Set data.micro_batch_size={math.ceil(records / ranks)}, or write it for a whole step:\n"
         "    def training_step(self, step: koja.Step):\n"
         "        optimizer = self.optimizers()\n"
         "        optimizer.zero_grad()\n"
