@@ -83,10 +83,13 @@ class UndeclaredState:
     @contextmanager
     def watching(self) -> Iterator[set[str]]:
         """Yield a set that, after the block, names the numbers, tensors and generators which the block changed."""
-        places = {key: place for key, place in self._places().items() if _may_carry_over(place)}
-        before, changed = self._signatures(places), set[str]()
+
+        def look() -> dict[str, bytes]:
+            return self._signatures({key: place for key, place in self._places().items() if _may_carry_over(place)})
+
+        before, changed = look(), set[str]()
         yield changed
-        changed |= _differing(before, self._signatures(places))
+        changed |= _differing(before, look())
 
     def capture(self) -> dict[str, Attribute]:
         """Encode every attribute that has changed, and refuse one that cannot be saved. All ranks must call this."""
