@@ -18,7 +18,8 @@ from koja.config.overrides import Override, apply
 from koja.config.schema import check_settings, refuse_replaced_key, refuse_stray_keys, refuse_template_key
 from koja.config.stages import Config, sections
 from koja.errors import InputError, suggest
-from koja.runs.folder import check_resolved
+from koja.runs.folder import Run, check_resolved
+from koja.system.display import expand
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
@@ -120,6 +121,8 @@ class Request:
             refuse_replaced_key(override.key)
             if override.action == "set" and override.key not in config:
                 refuse_template_key(override.key)
+            if override.action == "add" and override.key == "ckpt_path" and not self._may_keep_ckpt_path(config):
+                refuse_template_key(override.key)
         for override in values:
             if override.key != "hydra.sweep.dir":
                 apply(config, override)
@@ -135,6 +138,15 @@ class Request:
         check_settings(config)
         anchor_paths(config, is_stored=is_stored)
         return config
+
+    def _may_keep_ckpt_path(self, config: Config) -> bool:
+        """Say whether the config reads `ckpt_path`, or the command goes on with a run that stored the key."""
+        if self.is_stored or "ckpt_path" in config or "${ckpt_path}" in str([config, self.overrides]):
+            return True
+        if not (run_dir := self.value("run_dir") or config.get("run_dir")):
+            return False
+        run = Run(expand(str(run_dir)))
+        return run.config_file.is_file() and "ckpt_path" in run.config()
 
 
 def default_threads(config: Config, ranks_here: int, cores: int) -> int:

@@ -72,6 +72,8 @@ def test_time_limits(text, seconds):
         ("trainer.max_steps=5", "Use max_ticks"),
         ("+trainer.accumulate_grad_batches=2", "Use data.micro_batch_size"),
         ("ckpt_path=x", "Use resume="),
+        ("+ckpt_path=x", "Use resume="),
+        ("++ckpt_path=x", "Use resume="),
         ("data=mine", "give --config-dir"),
         ("seed=null", "seed must be a whole number"),
         ("max_ticks=0", "max_ticks must be a whole number, at least 1"),
