@@ -13,6 +13,7 @@ def run(arguments: Namespace) -> int:
     plan = make_plan(request_of(arguments))
     plan.check_trust()
     from koja.training.checks import check_stages
+    from koja.training.identity import fingerprint_of
     from koja.training.stage import open_stages
 
     check_stages(plan.config)
@@ -22,7 +23,9 @@ def run(arguments: Namespace) -> int:
         stage.config.key("budget"): f"{stage.last_tick - stage.first_tick:,} ticks in {stage.steps:,} steps"
         for stage in stages
     }
-    print_facts({**report.facts, **budgets, "fingerprint": stages[-1].data.fingerprint()})
+    fingerprint = fingerprint_of(stages[-1])
+    coverage = {"the fingerprint covers": fingerprint.coverage} if fingerprint.coverage else {}
+    print_facts({**report.facts, **budgets, "fingerprint": fingerprint.digest, **coverage})
     left_out = [rejects for rejects in report.left_out if rejects.count]
     print("\nLeft out:" if left_out else "\nNothing was left out.", *left_out, sep="\n")
     print("\nFirst records:", *report.first_records, sep="\n  ")

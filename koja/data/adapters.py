@@ -1,22 +1,42 @@
 """Adapters that give exact resume to map-style Datasets, and to a LightningDataModule that has such Datasets."""
 
+import copy
 import inspect
+import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler, default_collate
+import torch.utils.data.distributed
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
+from koja.data.fingerprints import SAMPLED_RECORDS, VERSION, Fingerprint, Source, first_fingerprint, take_fingerprint
+from koja.data.generators import OwnGenerators
+from koja.data.loader import ValidationSteps
 from koja.data.module import DataReport, ScheduledDataModule
-from koja.data.probes import check_repeats, describe, fingerprint_of
+from koja.data.probes import check_repeats, check_repeats_thoroughly, describe
 from koja.data.schedule import EpochSchedule, Indices, Schedule, ShuffledSchedule, cut
 from koja.errors import InputError
 from koja.seeding import reseed
 from koja.system.display import expand
 
 _FIRST_RECORDS = 3
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+_OTHER_HOOKS = ("state_dict", "load_state_dict", "teardown", "on_exception", "predict_dataloader")
 
 
 class Split(NamedTuple):
@@ -35,25 +55,68 @@ class Split(NamedTuple):
 
 class Splits(NamedTuple):
     train: Split
-    validation: Split | None
-    test: Split | None
+    validation: Split | list[Split] | None
+    """Several are listed in the order of their `dataloader_idx`."""
+    test: Split | list[Split] | None
+
+
+class _Reader:
+    """Loads a split's records with the generators of its dataset and its collate function keyed."""
+
+    def __init__(self, name: str, split: Split) -> None:
+        if isinstance(split.dataset, IterableDataset) or not hasattr(split.dataset, "__len__"):
+            raise InputError(
+                f"The {name} data is a {type(split.dataset).__name__}. It must be a map-style Dataset, with "
+                "__len__ and __getitem__, so that a resumed run can go straight to any record."
+            )
+        self.name, self.split, self.records = name, split, len(split.dataset)
+        self.roots = split.dataset, split.collate
+        self.generators = OwnGenerators(*self.roots)
+        self.batches: Sequence[Indices] = []
+        """The batches of a held-out split. Those of the training split come from the schedule."""
+
+    def load(self, indices: Indices) -> Any:
+        with self.generators.keyed():
+            return self.split.load(indices)
+
+    def cut_in_order(self, size: int, seed: int) -> None:
+        reseed(seed, "held out")  # A sampler may draw a part of the dataset, and all ranks need the same part.
+        if (sampler := self.split.sampler) is None:
+            self.batches = cut(np.arange(self.records), size)
+        else:
+            with OwnGenerators(sampler).keyed():
+                self.batches = cut(np.sort(np.fromiter(sampler, int)), size)
+
+
+class _Opened(NamedTuple):
+    splits: Splits
+    train: _Reader
+    validation: list[_Reader]
+    test: list[_Reader]
+    fingerprint: Fingerprint
 
 
 class SampledSchedule(EpochSchedule):
-    """Follows the order that a torch Sampler gives when the global generators are seeded for the epoch."""
+    """Follows the order that a torch Sampler gives when the generators, its own included, are seeded for the epoch."""
 
     def __init__(self, sampler: Any, batch_size: int, *, seed: int) -> None:
         super().__init__(len(sampler), batch_size)
         self.sampler, self.seed = sampler, seed
+        self.generators = OwnGenerators(sampler)
 
     def order(self, epoch: int) -> Indices:
         reseed(self.seed, "sampler", epoch)
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)
-        return np.fromiter(self.sampler, np.int64)
+        with self.generators.keyed():
+            if hasattr(self.sampler, "set_epoch"):
+                self.sampler.set_epoch(epoch)
+            return np.fromiter(self.sampler, np.int64)
 
 
 class Adapter(ScheduledDataModule):
+    fingerprint_version = VERSION
+    """The version that `fingerprint` gives. For a stored run, koja sets this to the run's own."""
+    _opened: _Opened | None = None
+
     def __init__(self, *, path: str | None = None, **batching: Any) -> None:
         super().__init__(**batching)
         self.path = None if path is None else expand(path)
@@ -62,26 +125,50 @@ class Adapter(ScheduledDataModule):
     def find_splits(self) -> Splits: ...
 
     def setup(self, stage: str) -> None:
-        _ = self._held_out
+        self._open()
 
-    @cached_property
+    @property
     def splits(self) -> Splits:
+        return self._open().splits
+
+    @property
+    def train_dataset(self) -> Any:
+        """The user's training Dataset."""
+        return self.splits.train.dataset
+
+    def _open(self) -> _Opened:
+        if self._opened is not None:
+            return self._opened
         splits = self.find_splits()
-        for name, split in splits._asdict().items():
-            if split and (isinstance(split.dataset, IterableDataset) or not hasattr(split.dataset, "__len__")):
-                raise InputError(
-                    f"The {name} data is a {type(split.dataset).__name__}. It must be a map-style Dataset, with "
-                    "__len__ and __getitem__, so that a resumed run can go straight to any record."
-                )
-        check_repeats(splits.train.load, len(splits.train.dataset))
-        if splits.train.sampler is not None:
-            schedule = SampledSchedule(splits.train.sampler, self.batch_size, seed=0)
+        train = _Reader("training", splits.train)
+        validation, test = _readers("validation", splits.validation), _readers("test", splits.test)
+        # The fingerprint comes before any other reading, because a dataset may keep what it has loaded.
+        sources = [
+            Source(reader.name, reader.split.dataset, reader.split.sampler, reader.generators)
+            for reader in (train, *validation)
+        ]
+        fingerprint = take_fingerprint(sources, self.path)
+        self._check_repeats(train, validation)
+        for reader in (*validation, *test):
+            reader.cut_in_order(self.micro_batch_size, self.seed)
+        self._opened = _Opened(splits, train, validation, test, fingerprint)
+        return self._opened
+
+    def _check_repeats(self, train: _Reader, validation: list[_Reader]) -> None:
+        check_repeats(train.load, train.records, train.name)
+        # The longer check is for a run that starts. It would only delay one that resumes or is evaluated.
+        context = self.run_context
+        if context.first_step == 0 and (context.max_ticks or context.max_epochs):
+            for reader in (train, *validation):
+                check_repeats_thoroughly(reader.load, reader.records, reader.name, reader.roots)
+        if (sampler := train.split.sampler) is not None:
+            schedule = SampledSchedule(sampler, self.batch_size, seed=0)
             if not np.array_equal(schedule.order(0), schedule.order(0)):
                 raise InputError(
-                    f"{type(splits.train.sampler).__name__} gives two orders for one seed, so it has a generator of "
-                    "its own. Leave out generator=, and it will draw from the global one, which koja keys."
+                    f"{type(sampler).__name__} gives two orders for one seed, so a run could not resume exactly. Let "
+                    "it start from the same records each time, and draw from a global generator or from one that it "
+                    "makes in __init__. If the order depends on the epoch, take that from set_epoch."
                 )
-        return splits
 
     def instantiate(self, value: Any) -> Any:
         """Call a `_partial_` target, with data.path as its first argument if that is set."""
@@ -108,48 +195,82 @@ class Adapter(ScheduledDataModule):
         return schedule.without_short_batch() if train.drop_last else schedule
 
     def load(self, indices: Indices) -> Any:
-        return self.splits.train.load(indices)
+        return self._open().train.load(indices)
 
     def validation_batches(self) -> Sequence[Indices]:
-        return self._held_out["validation"]
+        """Of several validation sets, this and `load_validation` give the first that has records."""
+        return _first_with_records(readers).batches if (readers := self._open().validation) else []
 
     def load_validation(self, indices: Indices) -> Any:
-        assert self.splits.validation is not None
-        return self.splits.validation.load(indices)
+        return _first_with_records(self._open().validation).load(indices)
 
     def test_batches(self) -> Sequence[Indices]:
-        return self._held_out["test"]
+        return _first_with_records(readers).batches if (readers := self._open().test) else []
 
     def load_test(self, indices: Indices) -> Any:
-        assert self.splits.test is not None
-        return self.splits.test.load(indices)
+        return _first_with_records(self._open().test).load(indices)
 
-    @cached_property
-    def _held_out(self) -> dict[str, Sequence[Indices]]:
-        return {"validation": self._in_order(self.splits.validation), "test": self._in_order(self.splits.test)}
+    def val_dataloader(self) -> ValidationSteps | list[ValidationSteps]:  # type: ignore[override]
+        if len(readers := self._open().validation) > 1:
+            return [self._validation_steps(reader.load, reader.batches) for reader in readers]
+        return self._validation_steps(self.load_validation, self.validation_batches())
 
-    def _in_order(self, split: Split | None) -> Sequence[Indices]:
-        if split is None:
-            return []
-        reseed(self.seed, "held out")  # A sampler may draw a part of the dataset, and all ranks need the same part.
-        records = np.arange(len(split.dataset)) if split.sampler is None else np.sort(np.fromiter(split.sampler, int))
-        return cut(records, self.micro_batch_size)
+    def test_dataloader(self) -> ValidationSteps | list[ValidationSteps]:  # type: ignore[override]
+        if len(readers := self._open().test) > 1:
+            return [self._validation_steps(reader.load, reader.batches) for reader in readers]
+        return self._validation_steps(self.load_test, self.test_batches())
+
+    def _validation_steps(self, load: Callable[[Indices], Any], batches: Sequence[Indices]) -> ValidationSteps:
+        limit = self.run_context.limit_val_batches
+        count = math.ceil(limit * len(batches)) if isinstance(limit, float) else limit
+        return ValidationSteps(load, batches[:count], self.seed, *self._rank_and_world_size())
 
     def fingerprint(self) -> str:
-        return fingerprint_of(self.splits.train.dataset)
+        opened = self._open()
+        if self.fingerprint_version == 1:
+            return first_fingerprint(self.train_dataset, opened.train.generators)
+        return opened.fingerprint.digest
+
+    def fingerprint_details(self) -> Fingerprint | None:
+        """Return the fingerprint with its outline and what it covers, or None if a subclass makes its own."""
+        if type(self).fingerprint is not Adapter.fingerprint:
+            return None
+        if self.fingerprint_version > 1:
+            return self._open().fingerprint
+        records = len(self.train_dataset)
+        if records <= SAMPLED_RECORDS:
+            return Fingerprint(self.fingerprint(), None, {"training": f"all {records:,} records"}, [])
+        coverage = {"training": f"only a sample of {SAMPLED_RECORDS} of the {records:,} records"}
+        return Fingerprint(self.fingerprint(), None, coverage, ["training"])
 
     def report(self) -> DataReport:
-        report, dataset = super().report(), self.splits.train.dataset
+        report, opened = super().report(), self._open()
         report.facts["test records"] = sum(map(len, self.test_batches()))
-        report.first_records = [describe(dataset[index]) for index in range(min(_FIRST_RECORDS, len(dataset)))]
+        for name, readers in (("validation", opened.validation), ("test", opened.test)):
+            if len(readers) > 1:
+                report.facts[f"{name} records"] = {reader.name: sum(map(len, reader.batches)) for reader in readers}
+        with opened.train.generators.keyed():
+            first = range(min(_FIRST_RECORDS, opened.train.records))
+            report.first_records = [describe(self.train_dataset[index]) for index in first]
         return report
 
 
+def _readers(name: str, splits: Split | list[Split] | None) -> list[_Reader]:
+    if not isinstance(splits, list):
+        return [] if splits is None else [_Reader(name, splits)]
+    return [_Reader(f"{name} {number}", split) for number, split in enumerate(splits)]
+
+
+def _first_with_records(readers: list[_Reader]) -> _Reader:
+    return next((reader for reader in readers if reader.batches), readers[0])
+
+
 class FromDatasets(Adapter):
-    """Trains on map-style Datasets. Random augmentation resumes exactly if it draws from the global generators.
+    """Trains on map-style Datasets. Random augmentation resumes exactly, also from a dataset's own generator.
 
     Args:
-        train, validation, test: Each is a Dataset, or a `_partial_` target that makes one from `path`.
+        train, validation, test: Each is a Dataset, or a `_partial_` target that makes one from `path`. `validation`
+            and `test` may also be lists of them.
         drop_last: Leave out an epoch's short last batch.
     """
 
@@ -171,13 +292,36 @@ class FromDatasets(Adapter):
         self.collate, self.shuffle, self.drop_last = collate_fn or default_collate, shuffle, drop_last
 
     def find_splits(self) -> Splits:
-        train, *others = map(self.instantiate, self.datasets)
-        held_out = (None if dataset is None else Split(dataset, self.collate) for dataset in others)
-        return Splits(Split(train, self.collate, shuffle=self.shuffle, drop_last=self.drop_last), *held_out)
+        train, validation, test = self.datasets
+        split = Split(self.instantiate(train), self.collate, shuffle=self.shuffle, drop_last=self.drop_last)
+        return Splits(split, self._held_out(validation), self._held_out(test))
+
+    def _held_out(self, given: Any) -> Split | list[Split] | None:
+        if (dataset := self.instantiate(given)) is None:
+            return None
+        # A list can also be a dataset itself, whose items are records.
+        if isinstance(dataset, list | tuple | dict) and dataset and all(map(_is_dataset, _members(dataset))):
+            return [Split(self.instantiate(member), self.collate) for member in _members(dataset)]
+        return Split(dataset, self.collate)
+
+
+def _members(several: Any) -> Any:
+    return several.values() if isinstance(several, Mapping) else several
+
+
+def _is_dataset(value: Any) -> bool:
+    """Tell a dataset, or a target that makes one, from a record."""
+    if isinstance(value, Dataset | partial | type | range):
+        return True
+    if isinstance(value, Sequence | Mapping | Tensor | np.ndarray | np.generic) or hasattr(value, "keys"):
+        return False
+    return hasattr(value, "__getitem__") and hasattr(value, "__len__")
 
 
 class FromDataModule(Adapter):
     """Takes the dataset, collate_fn, sampler and drop_last of each loader. Batch sizes and workers are koja's.
+
+    As `trainer.datamodule`, it passes hooks and unknown attributes on to the user's data module.
 
     Args:
         datamodule: A LightningDataModule, or a `_partial_` target that makes one from `path`.
@@ -188,47 +332,81 @@ class FromDataModule(Adapter):
         if self.path is not None and not isinstance(datamodule, partial | type):
             raise InputError("data.path is set, but data.datamodule would not get it. Give it `_partial_: true`.")
         self.inner = self.instantiate(datamodule)
-        if self._defines("on_before_batch_transfer"):
-            raise InputError(
-                f"{type(self.inner).__name__}.on_before_batch_transfer would not be called. Do its work in the "
-                "loader's collate_fn, or in on_after_batch_transfer."
-            )
         # Forward only the hooks that it defines, since a data module's hook takes the place of the model's.
-        for hook in filter(self._defines, ("transfer_batch_to_device", "on_after_batch_transfer")):
+        for hook in filter(self._defines, (*_BATCH_HOOKS, *_OTHER_HOOKS)):
             setattr(self, hook, partial(self._call_inner, hook))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "inner" or name.startswith("__") or hasattr(type(self), name):
+            return object.__getattribute__(self, name)  # If a property has failed, this raises its own error again.
+        return getattr(self.inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner, is_kojas = vars(self).get("inner"), name in vars(self) or hasattr(type(self), name)
+        is_users = inner is not None and not is_kojas and name in dir(inner)
+        if is_users or (inner is not None and name == "trainer"):
+            setattr(inner, name, value)
+        if not is_users:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        inner = copy.copy(self.inner)
+        inner.trainer = None
+        return super().__getstate__() | {"inner": inner}
 
     def prepare_data(self) -> None:
         self.inner.prepare_data()
 
-    def _call_inner(self, hook: str, *arguments: Any) -> Any:
-        self.inner.trainer = self.trainer  # Such a hook often asks the trainer whether it is training.
-        return getattr(self.inner, hook)(*arguments)
+    def _call_inner(self, hook: str, /, *arguments: Any, **keywords: Any) -> Any:
+        return getattr(self.inner, hook)(*arguments, **keywords)
 
     def find_splits(self) -> Splits:
-        self.inner.setup("fit")
-        if (train := self._split("train_dataloader")) is None:
-            raise InputError(f"{type(self.inner).__name__} has no train_dataloader.")
-        validation = self._split("val_dataloader")
-        if self._defines("test_dataloader"):
-            self.inner.setup("test")
-        return Splits(train, validation, self._split("test_dataloader"))
+        with _distributed_samplers_see_one_rank():
+            self.inner.setup("fit")
+            if (loader := self._loaders("train_dataloader")) is None:
+                raise InputError(f"{type(self.inner).__name__} has no train_dataloader.")
+            train, validation = self._split(loader, "train_dataloader"), self._held_out("val_dataloader")
+            if self._defines("test_dataloader"):
+                self.inner.setup("test")
+            return Splits(train, validation, self._held_out("test_dataloader"))
 
     def _defines(self, method: str) -> bool:
         """Say whether the user overrode `method`. Lightning has two package names, so this compares class names."""
         function = getattr(self.inner, method, None)
-        return function is not None and not function.__qualname__.startswith("DataHooks.")
+        return function is not None and not getattr(function, "__qualname__", "").startswith("DataHooks.")
 
-    def _split(self, method: str) -> Split | None:
-        if not self._defines(method) or (loader := getattr(self.inner, method)()) is None:
-            return None
+    def _loaders(self, method: str) -> Any:
+        return getattr(self.inner, method)() if self._defines(method) else None
+
+    def _held_out(self, method: str) -> Split | list[Split] | None:
+        if isinstance(loaders := self._loaders(method), list | tuple | Mapping):
+            return [self._split(loader, method) for loader in _members(loaders)]
+        return None if loaders is None else self._split(loaders, method)
+
+    def _split(self, loader: Any, method: str) -> Split:
         name = f"{type(self.inner).__name__}.{method}"
         if not isinstance(loader, DataLoader):
-            raise InputError(f"{name} must return one DataLoader, not a {type(loader).__name__}.")
-        if loader.batch_size is None:
+            wanted = "one DataLoader" if method == "train_dataloader" else "a DataLoader, or a list or dict of them"
+            raise InputError(f"{name} must return {wanted}, not a {type(loader).__name__}.")
+        if type(batches := loader.batch_sampler) is not BatchSampler:
             raise InputError(
                 f"{name} makes its own batches. Give that order as a koja.Schedule, in a recipe's data module."
             )
-        sampler = loader.sampler
+        sampler: Any = batches.sampler
+        if type(sampler) is DistributedSampler:  # koja deals each batch to the ranks, so it needs the whole order.
+            sampler = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
         is_shuffle = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
         is_plain = is_shuffle or type(sampler) is SequentialSampler
-        return Split(loader.dataset, loader.collate_fn, None if is_plain else sampler, is_shuffle, loader.drop_last)
+        return Split(loader.dataset, loader.collate_fn, None if is_plain else sampler, is_shuffle, batches.drop_last)
+
+
+@contextmanager
+def _distributed_samplers_see_one_rank() -> Iterator[None]:
+    """Let a DistributedSampler be made without a process group, which koja hides while a data module sets up."""
+    namespace = vars(torch.utils.data.distributed)
+    real = namespace["dist"]
+    namespace["dist"] = SimpleNamespace(is_available=lambda: True, get_world_size=lambda: 1, get_rank=lambda: 0)
+    try:
+        yield
+    finally:
+        namespace["dist"] = real

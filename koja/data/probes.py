@@ -1,7 +1,7 @@
-"""Check, fingerprint and describe a user's Dataset by reading a few of its records."""
+"""Check and describe a user's Dataset by reading some of its records."""
 
 import dataclasses
-import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -9,45 +9,61 @@ import numpy as np
 from torch import Tensor
 
 from koja.data.cache import digest
+from koja.data.generators import OwnGenerators
 from koja.data.loader import one_thread
 from koja.data.rejects import shown
 from koja.data.schedule import Indices
 from koja.errors import InputError
 from koja.seeding import reseed
 
-_FINGERPRINTED_RECORDS = 64
-_REPEATED_RECORDS = 16
-_PATH = re.compile(r"/[^\n]*|\S*/[^\n]*\.\w{1,8}")
+PROBED_RECORDS = 16
+_THOROUGH_LOADS = 512
+_THOROUGH_SECONDS = 0.5
 
 
-def check_repeats(load: Callable[[Indices], Any], records: int) -> None:
-    """Refuse data that gives different values each time, even though the global generators are seeded."""
+def check_repeats(load: Callable[[Indices], Any], records: int, name: str) -> None:
+    """Refuse data that gives different values each time, even though the generators are keyed."""
+    indices = evenly_spaced(records, PROBED_RECORDS)
+    first, again = ([_draw(load, index, key) for key, index in enumerate(indices)] for _ in range(2))
+    if first != again:
+        raise _does_not_repeat(name)
 
-    def draw() -> str:
-        reseed("probe")
-        indices = _evenly_spaced(records, _REPEATED_RECORDS)
-        with one_thread():
-            return digest(*(leaf for index in indices for leaf in _leaves(load(index[None]))))
 
-    if draw() != draw():
+def check_repeats_thoroughly(load: Callable[[Indices], Any], records: int, name: str, roots: tuple[Any, ...]) -> None:
+    """Load many records twice, to notice a rare difference too. `roots` are the objects that `load` uses."""
+    indices = np.resize(evenly_spaced(records, _THOROUGH_LOADS), _THOROUGH_LOADS if records else 0)
+    deadline, first = time.monotonic() + _THOROUGH_SECONDS, []
+    for key, index in enumerate(indices):
+        first.append(_draw(load, index, key))
+        if len(first) >= PROBED_RECORDS and time.monotonic() > deadline:
+            break
+    # Keyed generators are put back after a load. One that the same loads leave in another state was made late.
+    states = OwnGenerators(*roots).states()
+    keys = [*range(len(first))]
+    if len(keys) % 2 == 0:  # After an even number of loads, data that alternates would give the same values again.
+        keys = keys[:1] + keys
+    if any(_draw(load, indices[key], key) != first[key] for key in keys):
+        raise _does_not_repeat(name)
+    if any(states.get(place, state) != state for place, state in OwnGenerators(*roots).states().items()):
         raise InputError(
-            "The training data gives other values each time, even with the generators of Python, NumPy and torch "
-            "seeded, so a run could not resume exactly. If a transform has a generator of its own, seed it in "
-            "__getitem__ from a global one, as with `random.getrandbits(32)`."
+            f"The {name} data makes a random generator only when it is first read, so koja cannot key it, and a run "
+            "could not resume exactly. Make the generator in __init__."
         )
 
 
-def fingerprint_of(dataset: Any) -> str:
-    """Digest the length and a few evenly spaced records. Floats are rounded, as last bits differ between machines."""
-    parts: list[Any] = [len(dataset)]
-    for index in _evenly_spaced(len(dataset), _FINGERPRINTED_RECORDS).tolist():
-        reseed("fingerprint", index)
-        for leaf in _leaves(dataset[index]):
-            if isinstance(leaf, np.ndarray):
-                parts.append([leaf.shape, f"{np.abs(leaf).sum(dtype=float):.2e}"] if leaf.dtype.kind in "fc" else leaf)
-            elif not _PATH.fullmatch(leaf):  # a path would change when the data moves
-                parts.append(leaf)
-    return digest(*parts)
+def _draw(load: Callable[[Indices], Any], index: np.integer, key: int) -> str:
+    reseed("probe", key)
+    with one_thread():
+        return digest(*leaves(load(np.array([index]))))
+
+
+def _does_not_repeat(name: str) -> InputError:
+    return InputError(
+        f"The {name} data gives other values each time, even with its random generators seeded, so a run could not "
+        "resume exactly. It may count its calls, read the clock, or draw from a generator of its own that koja cannot "
+        "find. Make such a generator in __init__ and keep it in an attribute, or seed it in __getitem__ from a global "
+        "one, as with `random.getrandbits(32)`."
+    )
 
 
 def describe(record: Any) -> str:
@@ -60,17 +76,20 @@ def describe(record: Any) -> str:
     return shown(record)
 
 
-def _evenly_spaced(records: int, count: int) -> Indices:
+def evenly_spaced(records: int, count: int) -> Indices:
     return np.unique(np.linspace(0, records - 1, min(count, records)).astype(np.int64))
 
 
-def _leaves(value: Any) -> Iterator[np.ndarray | str]:
-    """Yield the numbers and text within a record or a batch. Objects of other kinds are skipped."""
+def leaves(value: Any) -> Iterator[np.ndarray | str]:
+    """Yield the numbers and text within a record or a batch. Objects of other kinds are skipped.
+
+    Stored fingerprints depend on what this yields.
+    """
     if dataclasses.is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
+            yield from leaves(item)
     elif isinstance(value, Tensor):
         dense = value.detach().cpu().to_dense()
         yield (dense.double() if dense.is_floating_point() else dense).numpy()

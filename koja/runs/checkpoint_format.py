@@ -41,6 +41,13 @@ class Identity:
     pins: dict[str, dict[str, Any]]
     """What each stage's data module returned from `pins()`."""
     versions: dict[str, str]
+    """The version of Python and of each package that the run is known to use."""
+    fingerprint_version: int = 1
+    """How a user's Dataset was fingerprinted. A run keeps the version that it began with."""
+    outlines: dict[str, Any] = field(default_factory=dict)
+    """For each stage that trains on a user's Dataset, a form of the fingerprint that overlooks rounding."""
+    sources: dict[str, str] = field(default_factory=dict)
+    """A digest of each of the user's Python files that the config's targets import."""
 
     @classmethod
     def read(cls, stored: Mapping[str, Any], source: Path) -> Self:

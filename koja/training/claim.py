@@ -16,6 +16,7 @@ from koja.runs.checkpoint_format import Checkpoint, Identity, examine
 from koja.runs.folder import OUTPUTS, Run
 from koja.system import logs
 from koja.system.display import short
+from koja.training.identity import check_continuation
 from koja.training.stage import Stage
 
 log = logging.getLogger(__name__)
@@ -45,15 +46,23 @@ class Claim:
             plan.refuse_changes_from(self._checkpoint.state.config, self._checkpoint.path)
         return self._checkpoint
 
+    def fingerprint_version(self) -> int | None:
+        """Return the version of the fingerprint that the run is checked under, or None if the run is new."""
+        if self._checkpoint is not None:
+            return self._checkpoint.state.fingerprint_version
+        if (run := self._started) is not None:
+            return Identity.read(run.summary(), run.summary_file).fingerprint_version
+        return None
+
     def has_work(self, identity: Identity) -> bool:
         """Say whether anything is left to train, and refuse to go on with other data or a smaller budget."""
         if self._checkpoint is not None:
-            _check_continuation(self._checkpoint.state, identity, self._checkpoint.path)
+            check_continuation(self._checkpoint.state, identity, self._checkpoint.path)
         if (run := self._started) is None:
             return True
         summary = run.summary()
         if self._checkpoint is None:
-            _check_continuation(Identity.read(summary, run.summary_file), identity, run.path)
+            check_continuation(Identity.read(summary, run.summary_file), identity, run.path)
         if run.is_finished() and summary["max_ticks"] == identity.max_ticks:
             say_finished(run.path)
             return False
@@ -120,21 +129,3 @@ class Claim:
         else:
             log.info("Training in %s, up to tick %s.", short(run.path), f"{identity.max_ticks:,}")
         return run.path
-
-
-def _check_continuation(stored: Identity, present: Identity, source: Path) -> None:
-    """Check that a resumed run is the same run in what its config cannot show: its data, budget and versions."""
-    if stored.fingerprint != present.fingerprint:
-        raise InputError(
-            f"The data has changed since {source} was saved: its fingerprint was {stored.fingerprint} and is now "
-            f"{present.fingerprint}. Point data.path at the original data, or start a new run."
-        )
-    if present.max_ticks < stored.max_ticks:
-        raise InputError(
-            f"A budget may grow but not shrink: the run was to end at tick {stored.max_ticks}, and with this "
-            f"max_ticks or max_epochs would end at {present.max_ticks}. To undo a raised budget, give resume= a "
-            "checkpoint file from before it was raised."
-        )
-    for name, now in present.versions.items():
-        if (saved := stored.versions.get(name)) != now:
-            log.warning("Saved under %s %s and resumed under %s: the bytes may differ.", name, saved, now)

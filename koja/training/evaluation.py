@@ -15,11 +15,13 @@ from koja.config.stages import MAIN, StageConfig
 from koja.contract import ModuleOffer, RunContext, call_evaluate
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError
+from koja.runs.checkpoint_format import Identity
 from koja.runs.folder import find_run
 from koja.runs.model import load_with_blueprint
 from koja.runs.trust import check_trust
 from koja.system.display import expand
 from koja.training.checks import check_stages
+from koja.training.identity import has_same_data
 from koja.training.stage import Stage, open_stage
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer, quieten_lightning
@@ -48,7 +50,7 @@ def evaluate(
     stage = open_stage(StageConfig(MAIN, config), RunContext(seed=config["seed"], pins=pins))
     try:
         is_other_test = data_path is not None and stage.data.has_test_split()
-        is_training_data = not is_other_test and stage.data.fingerprint() == summary["fingerprints"][MAIN]
+        is_training_data = not is_other_test and has_same_data(stage, Identity.read(summary, run.summary_file))
     except InputError:
         if data_path is None:
             raise

@@ -1,25 +1,19 @@
 """Takes one rank through a run: checks the set-up, opens the folder, fits each segment in turn, and exports."""
 
 import logging
-import platform
 from collections.abc import Callable
 from dataclasses import replace
-from importlib.metadata import version
 
 import torch
 
-from koja import __version__
 from koja.config.plan import Plan
 from koja.config.segments import Segment
 from koja.config.stages import base_run, has_base
 from koja.contract import ModuleOffer
-from koja.data.cache import digest
-from koja.distributed.collectives import gather
 from koja.distributed.ranks import Ranks
-from koja.errors import InputError
 from koja.reports.pages import refresh_run_report
 from koja.runs import checkpoints
-from koja.runs.checkpoint_format import Checkpoint, Identity
+from koja.runs.checkpoint_format import Checkpoint
 from koja.runs.folder import Run
 from koja.runs.model import BaseNetwork, base_of, export, load_with_blueprint
 from koja.runs.trust import foreign_packages
@@ -32,6 +26,7 @@ from koja.training.callbacks.report import ReportCallback
 from koja.training.checks import check_stages
 from koja.training.claim import Claim
 from koja.training.fit import Attempt, fit
+from koja.training.identity import identify
 from koja.training.outcome import Outcome
 from koja.training.stage import Model, Stage, open_stage, open_stages
 from koja.training.step.micro_batches import MicroBatchRunner, is_sharded
@@ -67,7 +62,7 @@ def _train_segments(plan: Plan, ranks: Ranks, signals: StopSignals, on_open: Cal
     # Any rank may be the one that fills a cache, and libraries that see the other ranks save only on rank 0.
     with ranks.hide_process_group():
         stages = open_stages(config, resumed, is_sharded=is_sharded(config, ranks))
-    identity = _identify(stages, ranks)
+    identity = identify(config, stages, ranks, ranks.from_leader(claim.fingerprint_version))
     if not ranks.from_leader(lambda: claim.has_work(identity)):
         return ""
     segments = ranks.from_leader(lambda: claim.lay_out_segments(stages))
@@ -153,23 +148,6 @@ class _Sequencer:
             first_step=first_step,
         )
         return open_stage(stage.config, context, stage.first_tick)
-
-
-def _identify(stages: list[Stage], ranks: Ranks) -> Identity:
-    """Work out the run's identity, and refuse ranks that read different data. All ranks must call this."""
-    with ranks.hide_process_group():  # A data module may read its data only now.
-        fingerprints = {stage.name: stage.data.fingerprint() for stage in stages}
-        pins = {stage.name: stage.data.pins() for stage in stages}
-        last_tick = stages[-1].last_tick
-    in_order = list(fingerprints.values())
-    fingerprint = in_order[0] if len(set(in_order)) == 1 else digest(in_order)
-    if len(set(gather([fingerprint]))) > 1:
-        raise InputError("The ranks read different data: data.path must hold the same records on every node.")
-    packages = {name: version(name) for name in ("torch", "pytorch-lightning", "numpy")}
-    versions = {"koja": __version__, "python": platform.python_version(), **packages}
-    return Identity(
-        max_ticks=last_tick, fingerprint=fingerprint, fingerprints=fingerprints, pins=pins, versions=versions
-    )
 
 
 def _place_of(checkpoint: Checkpoint, segments: list[Segment]) -> int:

@@ -1,13 +1,22 @@
 import json
+import pickle
 import sys
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning.utilities.model_helpers import is_overridden
 from support import TOY_CONF, summary
 from support import koja as command
-from torch.utils.data import ChainDataset, DataLoader, RandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    WeightedRandomSampler,
+)
 
 import koja
 from koja.testing import Contract
@@ -16,9 +25,37 @@ sys.path.append(str(TOY_CONF.parent))
 from ordinary import Noisy, NoisyModule
 
 
-class Early(NoisyModule):
+class Rotating(list):
+    def __init__(self):
+        super().__init__(range(50))
+
+    def __iter__(self):
+        self.append(self.pop(0))
+        return super().__iter__()
+
+
+class Stateful(NoisyModule):
+    num_classes = 2
+
+    def __init__(self, noise=0.5):
+        super().__init__(own_generator=True)
+        self.save_hyperparameters()
+        self.calls = []
+
+    def state_dict(self):
+        return {"calls": len(self.calls)}
+
+    def load_state_dict(self, state_dict):
+        self.calls.append(state_dict)
+
+    def teardown(self, stage):
+        self.calls.append(stage)
+
+    def on_exception(self, exception):
+        self.calls.append(exception)
+
     def on_before_batch_transfer(self, batch, dataloader_idx):
-        return batch
+        return batch + dataloader_idx
 
 
 def opened(data):
@@ -28,7 +65,8 @@ def opened(data):
 
 @pytest.mark.slow
 def test_an_ordinary_module_and_datamodule_keep_the_contract_and_are_tested_by_evaluate(tmp_path):
-    contract = Contract(["data=ordinary", "model=ordinary"], tmp_path, config_dir=TOY_CONF)
+    arguments = ["data=ordinary", "model=ordinary", "+data.datamodule.own_generator=true"]
+    contract = Contract(arguments, tmp_path, config_dir=TOY_CONF)
     for check in (contract.check_resume, contract.check_workers, contract.check_ranks, contract.check_export):
         check()
     assert contract.unbroken.summary()["ticks"] == 8 * 48  # of 50 records, without the short batch
@@ -101,22 +139,15 @@ def test_the_fingerprint_follows_the_records_and_not_their_place(tmp_path):
 @pytest.mark.parametrize(
     ("make", "advice"),
     [
-        (lambda: koja.FromDatasets(Noisy(own_generator=True), batch_size=4), "generator of its own"),
         (lambda: koja.FromDatasets(ChainDataset([]), batch_size=4), "map-style"),
         (lambda: koja.FromDatasets(Noisy(), path=".", batch_size=4), "would not get it"),
         (lambda: koja.FromDatasets(Noisy, path="nowhere", batch_size=4), "no file or folder"),
-        (lambda: koja.FromDataModule(Early, batch_size=4), "would not be called"),
         (lambda: koja.FromDatasets(partial(lambda root: []), batch_size=4), "'root'. Set data.path"),
         (lambda: koja.FromDataModule(partial(NoisyModule, data_dir="x"), path=".", batch_size=4), "from data.path"),
         (lambda: koja.FromDatasets([], batch_size=4), "no records"),
         (lambda: koja.FromDatasets([1], drop_last=True, batch_size=4), "too few"),
         (lambda: koja.FromDataModule(NoisyModule(batch_size=1, batch_sampler=[[0]]), batch_size=4), "own batches"),
-        (
-            lambda: koja.FromDataModule(
-                NoisyModule(sampler=WeightedRandomSampler([1] * 50, 50, generator=torch.Generator())), batch_size=4
-            ),
-            "Leave out generator=",
-        ),
+        (lambda: koja.FromDataModule(NoisyModule(sampler=Rotating()), batch_size=4), "two orders"),
     ],
 )
 def test_what_could_not_resume_is_told_why(make, advice):
@@ -127,3 +158,68 @@ def test_what_could_not_resume_is_told_why(make, advice):
 def test_a_bare_datamodule_is_pointed_to_the_adapter(run):
     bare = "--config-dir", TOY_CONF, "data=toy", "model=toy", "data._target_=ordinary.NoisyModule"
     assert "Wrap it in koja.FromDataModule" in command("train", *bare, f"run_dir={run}", code=2).stderr
+
+
+def records_in(steps):
+    return [record for step in steps for micro in step.share for record in micro.batch.tolist()]
+
+
+@pytest.mark.parametrize("container", [list, tuple, lambda loaders: dict(zip("zab", loaders, strict=True))])
+def test_several_loaders_keep_their_order_and_are_each_limited(container):
+    inner = NoisyModule()
+    inner.val_dataloader = inner.test_dataloader = lambda: container([*map(DataLoader, ([], range(9), range(20, 23)))])
+    data = koja.FromDataModule(inner, batch_size=2)
+    assert [*map(records_in, data.test_dataloader())] == [[], [*range(9)], [20, 21, 22]]
+    data.join_run(koja.RunContext(limit_val_batches=0.5))
+    assert [*map(records_in, data.val_dataloader())] == [[], [*range(6)], [20, 21]]
+    assert data.load_validation(data.validation_batches()[0]).tolist() == [0, 1]
+    assert data.report().facts["validation records"] == {"validation 0": 0, "validation 1": 9, "validation 2": 3}
+
+
+def test_a_list_of_datasets_is_told_from_a_list_of_records():
+    def validation(given):
+        return koja.FromDatasets(range(4), given, batch_size=4).val_dataloader()
+
+    assert [*map(records_in, validation([range(2), partial(lambda: [7])]))] == [[0, 1], [7]]
+    assert records_in(validation([range(2)])) == [0, 1]
+    assert records_in(validation([torch.ones(1), torch.zeros(1)])) == [[1], [0]]
+
+
+def test_the_adapter_stands_in_for_the_users_data_module():
+    data = opened(koja.FromDataModule(inner := Stateful(), batch_size=4))
+    assert (data.num_classes, data.hparams.noise, data.train_dataset) == (2, 0.5, inner.parts[0])
+    with pytest.raises(AttributeError, match=r"Stateful.*missing"):
+        _ = data.missing
+    data.num_classes, data.trainer = 3, lambda: "cannot be pickled"
+    assert (inner.num_classes, inner.trainer) == (3, data.trainer)
+    assert pickle.loads(pickle.dumps(data)).num_classes == 3
+
+    data.load_state_dict({"calls": 9})
+    data.teardown(stage="fit")
+    data.on_exception(error := ValueError())
+    assert (inner.calls, data.state_dict()) == ([{"calls": 9}, "fit", error], {"calls": 3})
+    assert data.on_before_batch_transfer(1, 2) == 3
+    assert is_overridden("on_before_batch_transfer", data)
+    assert not is_overridden("on_after_batch_transfer", data)
+
+
+def test_an_attribute_error_in_the_users_setup_is_not_hidden():
+    inner = NoisyModule()
+    inner.setup = lambda stage: inner.misspelt
+    with pytest.raises(AttributeError, match="misspelt"):
+        koja.FromDataModule(inner, batch_size=4).schedule(0)
+
+
+def test_a_batch_sampler_gives_its_order_and_drop_last():
+    inner = NoisyModule(batch_size=1, batch_sampler=BatchSampler([5, 3, 1, 4, 2], 32, drop_last=True))
+    schedule = koja.FromDataModule(inner, batch_size=2).schedule(0)
+    assert [schedule[step].tolist() for step in range(3)] == [[5, 3], [1, 4], [5, 3]]
+
+
+@pytest.mark.parametrize("place", [{}, {"num_replicas": 2, "rank": 1}])
+def test_a_distributed_sampler_gives_the_order_of_all_its_ranks(place):
+    inner = NoisyModule()
+    inner.train_dataloader = lambda: DataLoader(range(10), sampler=DistributedSampler(range(10), seed=3, **place))
+    expected = DistributedSampler(range(10), 1, 0, seed=3)
+    expected.set_epoch(1)
+    assert koja.FromDataModule(inner, batch_size=10).schedule(0)[1].tolist() == [*expected]

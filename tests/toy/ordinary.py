@@ -25,13 +25,15 @@ class Noisy(Dataset):
 
 
 class NoisyModule(LightningDataModule):
-    def __init__(self, data_dir=None, **loading):
+    def __init__(self, data_dir=None, own_generator=False, **loading):
         super().__init__()
+        self.own_generator = own_generator
         self.data_dir, self.loading = data_dir, loading or {"shuffle": True, "drop_last": True}
 
     def setup(self, stage):
         if not hasattr(self, "parts"):
-            self.parts = random_split(Noisy(self.data_dir), [50, 13, 7])  # from the global generator
+            whole = Noisy(self.data_dir, own_generator=self.own_generator)
+            self.parts = random_split(whole, [50, 13, 7])  # from the global generator
 
     def train_dataloader(self):
         return DataLoader(self.parts[0], **{"batch_size": 32} | self.loading)
