@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -210,20 +209,15 @@ class Adapter(ScheduledDataModule):
     def load_test(self, indices: Indices) -> Any:
         return _first_with_records(self._open().test).load(indices)
 
-    def val_dataloader(self) -> ValidationSteps | list[ValidationSteps]:  # type: ignore[override]
+    def val_dataloader(self) -> ValidationSteps | list[ValidationSteps]:
         if len(readers := self._open().validation) > 1:
-            return [self._validation_steps(reader.load, reader.batches) for reader in readers]
-        return self._validation_steps(self.load_validation, self.validation_batches())
+            return self._held_out_steps([(reader.load, reader.batches) for reader in readers], is_limited=True)
+        return super().val_dataloader()
 
-    def test_dataloader(self) -> ValidationSteps | list[ValidationSteps]:  # type: ignore[override]
+    def test_dataloader(self) -> ValidationSteps | list[ValidationSteps]:
         if len(readers := self._open().test) > 1:
-            return [self._validation_steps(reader.load, reader.batches) for reader in readers]
-        return self._validation_steps(self.load_test, self.test_batches())
-
-    def _validation_steps(self, load: Callable[[Indices], Any], batches: Sequence[Indices]) -> ValidationSteps:
-        limit = self.run_context.limit_val_batches
-        count = math.ceil(limit * len(batches)) if isinstance(limit, float) else limit
-        return ValidationSteps(load, batches[:count], self.seed, *self._rank_and_world_size())
+            return self._held_out_steps([(reader.load, reader.batches) for reader in readers], is_limited=False)
+        return super().test_dataloader()
 
     def fingerprint(self) -> str:
         opened = self._open()

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -136,13 +136,21 @@ class ScheduledDataModule(LightningDataModule, DataOffer, ABC):
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         return TrainingLoader(steps, 0, self.workers_from_step(), on_gpu, self.run_schedule.steps_per_epoch)
 
-    def val_dataloader(self) -> ValidationSteps:
-        batches, limit = self.validation_batches(), self.run_context.limit_val_batches
-        count = math.ceil(limit * len(batches)) if isinstance(limit, float) else limit
-        return ValidationSteps(self.load_validation, batches[:count], self.seed, *self._rank_and_world_size())
+    def val_dataloader(self) -> ValidationSteps | list[ValidationSteps]:
+        return self._held_out_steps([(self.load_validation, self.validation_batches())], is_limited=True)
 
-    def test_dataloader(self) -> ValidationSteps:
-        return ValidationSteps(self.load_test, self.test_batches(), self.seed, *self._rank_and_world_size())
+    def test_dataloader(self) -> ValidationSteps | list[ValidationSteps]:
+        return self._held_out_steps([(self.load_test, self.test_batches())], is_limited=False)
+
+    def _held_out_steps(
+        self, splits: Sequence[tuple[Callable[[Indices], Any], Sequence[Indices]]], *, is_limited: bool
+    ) -> ValidationSteps | list[ValidationSteps]:
+        """Make Lightning's loaders from the load function and the batches of each split."""
+        limit, loaders = self.run_context.limit_val_batches if is_limited else None, []
+        for load, batches in splits:
+            count = math.ceil(limit * len(batches)) if isinstance(limit, float) else limit
+            loaders.append(ValidationSteps(load, batches[:count], self.seed, *self._rank_and_world_size()))
+        return loaders if len(loaders) > 1 else loaders[0]
 
     def _rank_and_world_size(self) -> tuple[int, int]:
         return (0, 1) if self.trainer is None else (self.trainer.global_rank, self.trainer.world_size)

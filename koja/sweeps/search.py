@@ -157,9 +157,11 @@ class Search:
                 f"{job.folder.name} is judged by {listed.metric}, and the search by {self._metric}. Trials need the "
                 "same main_metric and higher_is_better, as attributes of the module's class."
             )
-        if "data" not in self._study.user_attrs:
-            self._study.set_user_attr("data", [path, listed.summary["fingerprint"]])
-        first_path, fingerprint = self._study.user_attrs["data"]
+        version = listed.summary.get("fingerprint_version", 1)
+        key = "data" if version == 1 else f"data, version {version}"  # Only one version's fingerprints compare.
+        if key not in self._study.user_attrs:
+            self._study.set_user_attr(key, [path, listed.summary["fingerprint"]])
+        first_path, fingerprint = self._study.user_attrs[key]
         if "data.path" not in self._swept and path != first_path and listed.summary["fingerprint"] != fingerprint:
             raise InputError(
                 f"{path} holds other data than this search began with, so their trials cannot be compared."

@@ -35,7 +35,7 @@ _MAX_SOURCE_FILES = 500
 
 def identify(config: Config, stages: list[Stage], ranks: Ranks, fingerprint_version: int | None) -> Identity:
     """Work out the run's identity, and refuse ranks that read different data. All ranks must call this."""
-    version = fingerprint_version or VERSION
+    version = fingerprint_version or (VERSION if any(isinstance(stage.data, Adapter) for stage in stages) else 1)
     with ranks.hide_process_group():  # A data module may read its data only now.
         fingerprints = {stage.name: fingerprint_of(stage, version) for stage in stages}
         pins = {stage.name: stage.data.pins() for stage in stages}
