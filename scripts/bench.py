@@ -4,7 +4,7 @@ import argparse
 
 from scripts.resume import __main__ as resume
 from scripts.running import Parts, run_parts
-from scripts.speed import pairs, rates, scale, spinning, starting
+from scripts.speed import pairs, rates, scale, spinning, starting, stock
 from scripts.speed.jobs import JOBS, RECIPES, Jobs
 
 
@@ -27,6 +27,7 @@ def parts(arguments: argparse.Namespace) -> Parts:
         "tweaks": ("A bare loop's rate with each tweak", lambda work: rates.tweaks(jobs, work)),
         "spinning": ("A step's time by OpenMP's spin count", lambda work: spinning.by_spin_count(jobs, work)),
         "ranks": ("Two ranks of one thread against one", lambda work: rates.two_ranks(jobs, work)),
+        "stock": ("Training beside stock Lightning", stock.beside_stock_lightning),
         "scale": ("Ten times the data", lambda work: scale.ten_times(jobs, work)),
         "lancedb": ("Ten million name rows from LanceDB", scale.ten_million_rows),
         **resume.parts(arguments),
