@@ -48,6 +48,9 @@ class _Trainer:
     strategy: Strategy
     tf32: bool | None
     num_nodes: int = _number(whole=True, at_least=1)
+    check_val_every_n_epoch: int | None = _number(whole=True, at_least=1)
+    min_epochs: int | None = _number(whole=True, at_least=0)
+    min_steps: int | None = _number(whole=True, at_least=0)
     limit_val_batches: float | None = _number(at_least=0)
     gradient_clip_val: float | None = _number(at_least=0)
 
@@ -78,16 +81,13 @@ _TYPE_NAMES: dict[Any, str] = {int: "a whole number", bool: "true or false", boo
 # These Lightning arguments count batches or epochs per device, or set up something that koja does itself.
 _REPLACED = {
     "max_steps": "max_ticks",
-    "min_steps": "max_ticks",
     "limit_train_batches": "max_ticks",
     "fast_dev_run": "a small max_ticks",
     "overfit_batches": "a small data set",
     "max_epochs": "max_epochs, at the top level",
-    "min_epochs": "only max_epochs, at the top level",
     "accumulate_grad_batches": "data.micro_batch_size, which cuts the global data.batch_size",
     "sync_batchnorm": "a larger data.micro_batch_size",
     "val_check_interval": "validation.every_ticks",
-    "check_val_every_n_epoch": "validation.every_ticks",
     "log_every_n_steps": "logger.every_ticks",
     "logger": "the logger group",
     "enable_checkpointing": "the checkpoint.* keys",
@@ -110,6 +110,8 @@ def check_settings(config: Config) -> None:
     for stage in sections(config):
         _check_stage(stage)
     _check_trainer(config["trainer"], bitwise=config["bitwise"])
+    if None not in (config["trainer"].get("check_val_every_n_epoch"), config["validation"].get("every_ticks")):
+        raise InputError("Give only one of trainer.check_val_every_n_epoch and validation.every_ticks.")
 
 
 def refuse_replaced_key(key: str) -> None:

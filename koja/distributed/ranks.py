@@ -13,6 +13,7 @@ from koja.errors import InputError, KojaError
 T = TypeVar("T")
 _TIMEOUT = timedelta(minutes=30)
 _FIRST_SLURM_PORT = 15_000
+_hidden_groups: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -84,11 +85,26 @@ class Ranks:
             return
         import torch.distributed as dist
 
-        world, dist.group.WORLD = dist.group.WORLD, None
+        _hidden_groups.append(dist.group.WORLD)
+        dist.group.WORLD = None
         try:
             yield
         finally:
-            dist.group.WORLD = world
+            dist.group.WORLD = _hidden_groups.pop()
+
+    @contextmanager
+    def reveal_process_group(self) -> Iterator[None]:
+        """Undo `hide_process_group` for a moment, for a collective that every rank is known to reach."""
+        if self.size == 1:
+            yield
+            return
+        import torch.distributed as dist
+
+        dist.group.WORLD = _hidden_groups[0]
+        try:
+            yield
+        finally:
+            dist.group.WORLD = None
 
     def from_leader(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0 alone. Every rank gets its result, or its refusal."""

@@ -95,6 +95,15 @@ class Run:
         with writing(self.metrics_file), os.fdopen(descriptor, "w", encoding="utf-8") as file:
             file.write(json.dumps(row, ensure_ascii=False, allow_nan=False) + "\n")
 
+    def extend_last_metrics(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Merge `row` into the last row if that has the same tick, or else append it, and return the result."""
+        rows = self.metrics()
+        last = rows.pop() if rows and rows[-1]["tick"] == row["tick"] else {"tick": row["tick"]}
+        if last | row != last:
+            lines = (json.dumps(kept, ensure_ascii=False, allow_nan=False) + "\n" for kept in (*rows, last | row))
+            write_text(self.metrics_file, "".join(lines))
+        return last | row
+
     def sync_metrics(self) -> None:
         """Flush the metrics to disk. Done before a save, this keeps a checkpoint from being ahead of them."""
         with writing(self.metrics_file), self.metrics_file.open("rb") as file:

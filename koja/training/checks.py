@@ -1,5 +1,6 @@
 """Refuses, before the first step, the mistakes that show only once a config's classes are imported or built."""
 
+import inspect
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -19,7 +20,7 @@ _ADVICE_BY_BASE = {
     "pytorch_lightning.LightningDataModule": " Wrap it in koja.FromDataModule.",
     "torch.Dataset": " Wrap it in koja.FromDatasets.",
 }
-_EXPORT_ADVICE = "A model is rebuilt from its constructor alone, so make every layer there, with sizes from `spec`."
+EXPORT_ADVICE = "A model is rebuilt from its constructor alone, so make every layer there, with sizes from `spec`."
 
 
 def check_stages(config: Config) -> None:
@@ -29,10 +30,11 @@ def check_stages(config: Config) -> None:
         module = _locate_class(stage.values["model"], stage.key("model"), LightningModule)
         if (expects := ModuleOffer.of(module).expects) not in (None, data.provides):
             raise InputError(_describe_mismatch(config["choices"], data.provides, expects))
-        if module.on_before_batch_transfer is not LightningModule.on_before_batch_transfer or (
-            data.on_before_batch_transfer is not ScheduledDataModule.on_before_batch_transfer
-        ):
-            raise InputError("on_before_batch_transfer would see whole steps. Do its work in the data module's load.")
+        if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+            raise InputError(
+                "training_step(dataloader_iter) takes batches as it likes, so a resumed run could not find its place. "
+                "Take one batch, or a koja.Step."
+            )
         check_arguments(stage.values["data"], stage.key("data"))
         check_arguments(stage.values["model"], stage.key("model"))
     check_arguments(config["callbacks"], "callbacks")
@@ -66,14 +68,12 @@ class ExportCheck(Callback):
     def __init__(self, network: nn.Module) -> None:
         for name, parameter in network.named_parameters():
             if nn.parameter.is_lazy(parameter):
-                raise InputError(f"{name} is a lazy parameter. {_EXPORT_ADVICE}")
+                raise InputError(f"{name} is a lazy parameter. {EXPORT_ADVICE}")
         self.network = network
         self.built = set(split_state(network)[0])
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         if changed := self.built ^ set(split_state(self.network)[0]):
             is_compiled = any(hasattr(layer, "_orig_mod") for layer in self.network.modules())
-            advice = (
-                "torch.compile(net) renames weights: call net.compile() instead." if is_compiled else _EXPORT_ADVICE
-            )
+            advice = "torch.compile(net) renames weights: call net.compile() instead." if is_compiled else EXPORT_ADVICE
             raise InputError(f"{min(changed)} was added or removed after the model was built. {advice}")

@@ -5,8 +5,10 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from koja.config.keys import differences
 from koja.config.plan import Plan, new_dated_folder, say_finished
 from koja.config.segments import Segment, continue_segments, read_segments
+from koja.config.stages import Config
 from koja.contract import ModuleOffer
 from koja.data.module import ScheduledDataModule
 from koja.errors import InputError
@@ -19,6 +21,21 @@ from koja.system.display import short
 from koja.training.stage import Stage
 
 log = logging.getLogger(__name__)
+_VALIDATION_KEYS = ("validation.every_ticks", "trainer.check_val_every_n_epoch", "trainer.limit_val_batches")
+
+
+def _refuse_other_validation(checkpoint: Checkpoint, config: Config) -> None:
+    training, changes = checkpoint.state.training, differences(checkpoint.state.config, config)
+    if (
+        training is not None
+        and training["depends_on_validation"]
+        and (keys := sorted(changes.keys() & _VALIDATION_KEYS))
+    ):
+        before, after = changes[keys[0]]
+        raise InputError(
+            f"{keys[0]} is {before!r} in the run, and {after!r} now. It cannot change, because a scheduler, a callback "
+            "or a hook of this run acts on validation. For a new run, choose another run_dir."
+        )
 
 
 class Claim:
@@ -43,6 +60,7 @@ class Claim:
                 raise InputError(f"{source.path} has a model but no checkpoint to go on from.")
         if self._checkpoint is not None:  # Someone may have edited config.yaml since the save.
             plan.refuse_changes_from(self._checkpoint.state.config, self._checkpoint.path)
+            _refuse_other_validation(self._checkpoint, plan.config)
         return self._checkpoint
 
     def has_work(self, identity: Identity) -> bool:

@@ -1,11 +1,11 @@
 """Fits one segment of a run with Lightning's Trainer. Nothing here knows what comes before or after the segment."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from statistics import median_high
+from typing import Any
 
 from lightning_fabric.utilities.exceptions import MisconfigurationException
-from pytorch_lightning import Callback
 
 from koja.config.segments import Segment
 from koja.config.stages import Config
@@ -13,20 +13,23 @@ from koja.contract import ModuleOffer
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 from koja.runs.checkpoint_format import Checkpoint, Identity, RunState
+from koja.seeding import reseed
 from koja.system.signals import StopSignals
 from koja.training.callbacks.checkpoint import CheckpointCallback
-from koja.training.callbacks.intervals import IntervalCallback, SegmentEnded, Stops
+from koja.training.callbacks.intervals import Intervals, SegmentEnded, Stops
 from koja.training.callbacks.lr_schedulers import SchedulerCallback
 from koja.training.callbacks.metrics_writer import MetricsWriter
 from koja.training.callbacks.pretrained import LeaveOutPretrained
-from koja.training.callbacks.report import ReportCallback
+from koja.training.callbacks.report import ReportRefresher
 from koja.training.checks import ExportCheck
+from koja.training.logger import RunLogger
+from koja.training.loop.fit_loop import FitLoop
 from koja.training.stage import Model, Stage
+from koja.training.state.keeper import StateKeeper
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer
 
 log = logging.getLogger(__name__)
-_PROBED_STEPS = 15
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class Attempt:
     signals: StopSignals
     deadline: float | None
     metrics: MetricsWriter
-    report: ReportCallback
+    report: ReportRefresher
+    experiment: Callable[[], Any]
+    """This returns the chosen tracker's own object, for `self.logger.experiment`."""
 
 
 def fit(
@@ -58,8 +63,10 @@ def fit(
     stops = Stops(stage.step if has_stopped else stage.steps, until_tick, attempt.signals, attempt.deadline)
     _warn_of_idle_ranks(stage, attempt.ranks.size)
 
-    runner = MicroBatchRunner(attempt.config, stage, attempt.ranks)
+    runner = MicroBatchRunner(attempt.config, stage, attempt.ranks, model.module)
     runner.metrics.attach(model.module)
+    has_new_budget = resumed is not None and resumed.tick == segment.from_tick
+    keeper = StateKeeper(attempt.config, runner, resumed and resumed.training, has_new_budget=has_new_budget)
     pretrained = LeaveOutPretrained(model.module, None if resumed is None else resumed.pretrained)
     state = RunState(
         **asdict(attempt.identity),
@@ -73,16 +80,14 @@ def fit(
         best=None if resumed is None else resumed.best,
         metrics=attempt.metrics.latest,
     )
-    saver = CheckpointCallback(stage, state, attempt.metrics, ModuleOffer.of(model.module))
-    callbacks: list[Callback] = [
-        ExportCheck(model.network),
-        SchedulerCallback(stage),
-        attempt.report,
-        IntervalCallback(stage, attempt.config, stops, runner, attempt.metrics, saver),
-        saver,
-        pretrained,
-    ]
-    trainer = make_trainer(attempt.config, stage, runner, callbacks)
+    saver = CheckpointCallback(stage, state, attempt.metrics, keeper, ModuleOffer.of(model.module))
+    intervals = Intervals(attempt.config, stops, runner, saver, attempt.report)
+    schedulers = SchedulerCallback(stage)
+    callbacks = [ExportCheck(model.network), schedulers, intervals, keeper, saver, pretrained]
+    logger = RunLogger(attempt.metrics.run.path, runner.metrics.log_from_logger, attempt.experiment)
+    trainer = make_trainer(attempt.config, runner, callbacks, logger)
+    trainer.fit_loop = FitLoop(trainer, runner, intervals, schedulers)
+    reseed(stage.seed, "fit")
     try:
         trainer.fit(model.module, datamodule=stage.data, ckpt_path=checkpoint and checkpoint.path, weights_only=True)
     except SegmentEnded:
@@ -94,12 +99,6 @@ def fit(
 
 
 def _warn_of_idle_ranks(stage: Stage, ranks: int) -> None:
-    if ranks > 1 and (idle := ranks - _usual_micro_batches(stage)) > 0:
+    if ranks > 1 and (idle := ranks - stage.usual_micro_batches()) > 0:
         advice = f"Lower {stage.config.key('data.micro_batch_size')}, or enlarge the batch"
         log.warning("%d of %d ranks are idle: steps have too few micro-batches. %s.", idle, ranks, advice)
-
-
-def _usual_micro_batches(stage: Stage) -> int:
-    """Return the typical number of micro-batches in a step, at the stage's start or its end, whichever has fewer."""
-    ends = range(stage.steps)[:_PROBED_STEPS], range(stage.steps)[-_PROBED_STEPS:]
-    return min(median_high(len(stage.data.micro_batches(stage.schedule[step], step)) for step in end) for end in ends)

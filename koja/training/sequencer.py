@@ -28,7 +28,7 @@ from koja.system.processes import end_children, keep_freed_memory
 from koja.system.signals import Stopped, StopSignals
 from koja.trackers import Trackers, check_installed
 from koja.training.callbacks.metrics_writer import MetricsWriter
-from koja.training.callbacks.report import ReportCallback
+from koja.training.callbacks.report import ReportRefresher
 from koja.training.checks import check_stages
 from koja.training.claim import Claim
 from koja.training.fit import Attempt, fit
@@ -81,8 +81,10 @@ def _train_segments(plan: Plan, ranks: Ranks, signals: StopSignals, on_open: Cal
     trackers = Trackers(run, config if ranks.is_leader else {"logger": {}})
     try:
         metrics = MetricsWriter(run, config, resumed, trackers.log, is_leader=ranks.is_leader)
-        report = ReportCallback(metrics, ranks, has_whole_model=not is_sharded(config, ranks))
-        attempt = Attempt(config, identity, segments, ranks, signals, plan.deadline, metrics, report)
+        report = ReportRefresher(metrics, ranks, has_whole_model=not is_sharded(config, ranks))
+        attempt = Attempt(
+            config, identity, segments, ranks, signals, plan.deadline, metrics, report, trackers.experiment
+        )
         stage, model = sequencer.fit_all(attempt)
         closing_words = ranks.from_leader(lambda: _finish(attempt, stage, model))
     except BaseException as error:
@@ -110,7 +112,7 @@ class _Sequencer:
         with self.ranks.hide_process_group():
             for name in dict.fromkeys(segment.stage for segment in self.remaining):
                 model = (stage := self.stages[name]).build(base)
-                make_trainer(config, stage, MicroBatchRunner(config, stage, self.ranks), [])
+                make_trainer(config, MicroBatchRunner(config, stage, self.ranks, model.module))
                 base = model.as_base()
         if len(self.remaining) == 1:  # The usual run need not build its model twice.
             self._built = model
@@ -182,7 +184,8 @@ def _finish(attempt: Attempt, stage: Stage, model: Model) -> str:
     run = attempt.metrics.run
     export(model.network, model.blueprint, run.model)
     attempt.report.store_view(model.module, stage.data)
-    attempt.metrics.summarise(status="finished", reason=None, ticks=stage.tick)
+    early_stop = attempt.metrics.early_stop
+    attempt.metrics.summarise(status="finished", reason=early_stop, stopped_early=bool(early_stop), ticks=stage.tick)
     refresh_run_report(run)
     log.info("%s", attempt.metrics.describe_waiting())
     log.info("Finished. The model is in %s, and report.html beside it.", short(run.model))

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from statistics import median_high
 from typing import Any, NamedTuple
 
 from filelock import FileLock
@@ -20,6 +21,8 @@ from koja.runs.targets import build
 from koja.seeding import reseed
 from koja.system.files import writing
 from koja.training.unified_package import adopt
+
+_PROBED_STEPS = 15
 
 
 class Model(NamedTuple):
@@ -68,6 +71,14 @@ class Stage:
     def tick_before(self, step: int) -> int:
         """Return the tick of the whole run at which this stage's `step` begins."""
         return self.first_tick + self.schedule.ticks_before(step)
+
+    def usual_micro_batches(self) -> int:
+        """Return the typical number of micro-batches in a step, at the stage's start or its end, whichever has fewer."""
+        ends = range(self.steps)[:_PROBED_STEPS], range(self.steps)[-_PROBED_STEPS:]
+        return min(median_high(map(self.count_micro_batches, end)) for end in ends)
+
+    def count_micro_batches(self, step: int) -> int:
+        return len(self.data.micro_batches(self.schedule[step], step))
 
     def describe_micro_batch(self, step: int, slot: int) -> str:
         """Name a micro-batch's ticks and records, for an error message."""

@@ -41,22 +41,26 @@ class BufferMerge:
     def __init__(self, module: nn.Module, *, bitwise: bool) -> None:
         self.bitwise = bitwise
         self.layers = dict(module.named_modules())
-        self.norms: dict[str, Any] = {}
         self.rules: dict[Key, str | None] = {}
-        for name, layer in self.layers.items():
-            if isinstance(layer, nn.SyncBatchNorm):
-                raise InputError(f"{self._describe(name)} mixes the micro-batches of several ranks. Use BatchNorm.")
-            buffers = layer._buffers.keys() - layer._non_persistent_buffers_set
-            if isinstance(layer, _NormBase) and layer.track_running_stats:
-                self.norms[name] = layer
-                buffers -= set(_STATISTICS)
-            for buffer in buffers:
-                self.rules[name, buffer] = self._declared_rule(name, buffer)
+        self.find_buffers()
         self._start: dict[Key, Tensor] = {}
         self._versions: dict[Key, tuple[Tensor, int]] = {}
         self._changes: list[tuple[Key, Tensor]] = []
         self._statistics: list[tuple[Key, Tensor]] = []
         self._is_first = True
+
+    def find_buffers(self) -> None:
+        known, self.rules = self.rules, {}
+        self.norms: dict[str, Any] = {}
+        for name, layer in self.layers.items():
+            if isinstance(layer, nn.SyncBatchNorm):
+                raise InputError(f"{self._describe(name)} mixes the micro-batches of several ranks. Use BatchNorm.")
+            buffers = layer._buffers.keys() - layer._non_persistent_buffers_set
+            if isinstance(layer, _NormBase) and layer.running_mean is not None:
+                self.norms[name] = layer
+                buffers -= set(_STATISTICS)
+            for buffer in buffers:
+                self.rules[name, buffer] = known.get((name, buffer)) or self._declared_rule(name, buffer)
 
     @contextmanager
     def diverted(self) -> Iterator[None]:
@@ -92,7 +96,7 @@ class BufferMerge:
         kept: dict[str, Any] = {}
 
         def before(*_: Any) -> None:
-            if layer.training:
+            if layer.training and layer.track_running_stats:
                 kept.update({key: getattr(layer, key) for key in (*_STATISTICS, "momentum")})
                 layer._buffers.update({key: torch.zeros_like(kept[key]) for key in _STATISTICS})
                 layer.momentum = 1.0

@@ -3,8 +3,7 @@
 from typing import Any
 
 import torch
-from pytorch_lightning import Callback, LightningModule
-from pytorch_lightning.callbacks import LambdaCallback
+from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
@@ -109,11 +108,7 @@ class ShardedStepping(DistributedStepping):
                 state.update({name: _slice_like(weights[place], value) for name, value in state.items()})
             optimizer.load_state_dict(stored)
 
-    def unshard_callback(self) -> Callback:
-        """Ranks validate different numbers of batches, and rank 0 exports alone, so both need the whole module."""
-        return LambdaCallback(on_validation_start=self._unshard, on_train_end=self._unshard)
-
-    def _unshard(self, *_: Any) -> None:
+    def unshard(self) -> None:
         assert self.shards is not None
         self.shards.unshard()
 
@@ -137,6 +132,15 @@ class ShardedStepping(DistributedStepping):
         if hasattr(state, "_metadata"):  # This holds the layers' versions.
             saved._metadata = state._metadata  # type: ignore[attr-defined]
         return saved
+
+
+class UnshardCallback(Callback):
+    """Ranks validate different numbers of batches, and rank 0 exports alone, so both need the whole module."""
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        trainer.strategy.unshard()  # type: ignore[attr-defined]
+
+    on_train_end = on_validation_start
 
 
 def _slice_like(weight: Any, value: Any) -> Any:

@@ -20,18 +20,21 @@ class SideEffectWatch:
     """
 
     def __init__(self, module: nn.Module, *, strict: bool) -> None:
-        self.strict = strict
+        self.module, self.strict = module, strict
+        self._by_value, self._has_warned = strict, False
+        self.find_tensors()
+
+    def find_tensors(self) -> None:
         self._places = [
             (f"{name or '(the module itself)'} ({type(layer).__name__})", holder, key)
-            for name, layer in module.named_modules()
+            for name, layer in self.module.named_modules()
             for holder, keys in (
                 (layer._parameters, layer._parameters),
                 (layer._buffers, layer._non_persistent_buffers_set),
             )
             for key in sorted(keys)
-            if holder.get(key) is not None
+            if holder.get(key) is not None and not self._has_warned
         ]
-        self._by_value = strict
 
     def begin(self) -> None:
         self._before = self._tensors()
@@ -67,7 +70,7 @@ class SideEffectWatch:
         if self.strict:
             raise InputError(f"bitwise=true and several ranks are refused: {problem}")
         log.warning("%s Until then, this run may not resume exactly.", problem)
-        self._places = []
+        self._places, self._has_warned = [], True
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:
