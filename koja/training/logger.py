@@ -1,5 +1,6 @@
 """The logger that a module finds as `self.logger`. Its metrics go to the run, and from there to the chosen trackers."""
 
+import os
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -71,7 +72,8 @@ class RunLogger(Logger):
     @rank_zero_only
     def log_hyperparams(self, params: dict[str, Any] | Namespace, *args: Any, **kwargs: Any) -> None:
         """Add the values to `hparams.yaml` in the run's folder, as Lightning's own loggers do."""
-        if values := _plain(_convert_params(params)):
+        # Evaluating a run makes no folder for this, and must also work where the run is read-only.
+        if os.access(self._run_dir, os.W_OK) and (values := _plain(_convert_params(params))):
             file = self._run_dir / "hparams.yaml"
             earlier = yaml.safe_load(file.read_bytes()) if file.exists() else None
             write_text(file, yaml.safe_dump(earlier | values if isinstance(earlier, dict) else values))

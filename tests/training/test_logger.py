@@ -89,6 +89,11 @@ def test_hyperparameters_add_up_over_starts(logger, rows, tmp_path):
     assert stored == {"lr": 0.1, "sizes": [1, 2], "net": {"dtype": "torch.float32"}}
 
 
+def test_hyperparameters_make_no_folder(rows, tmp_path):
+    RunLogger(tmp_path / "evaluation", rows.append).log_hyperparams({"lr": 0.1})
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_copy_of_a_module_writes_to_the_same_run(logger, tmp_path):
     module = BoringModel()
     module.kept, module.writer = logger, logger.experiment
