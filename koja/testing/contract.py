@@ -1,9 +1,12 @@
 """Checks of the resume contract, which says that an interrupted run ends with the same bytes as an unbroken one."""
 
+import json
+import math
 import os
 import shutil
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -21,6 +24,7 @@ from koja.runs import checkpoint_format, checkpoints
 from koja.runs.folder import WEIGHTS, Run
 from koja.runs.model import load_with_blueprint, split_state
 from koja.runs.trust import foreign_packages
+from koja.testing import stock
 from koja.testing.process import Process
 from koja.training.callbacks.pretrained import frozen_weights
 
@@ -48,6 +52,17 @@ def check_contract(
     contract.check_export()
 
 
+def check_against_stock(
+    overrides: Sequence[str],
+    folder: str | os.PathLike[str],
+    *,
+    config_dir: str | os.PathLike[str] | None = None,
+    tolerance: float = 1e-5,
+) -> None:
+    """Run `Contract.check_stock`, which raises `ContractError` unless koja trains the model that Lightning would."""
+    Contract(overrides, folder, config_dir=config_dir).check_stock(tolerance)
+
+
 class Contract:
     """Each check trains the config several times in `folder`. A run should be quick, and have at least twenty steps."""
 
@@ -61,6 +76,7 @@ class Contract:
         self.folder = Path(folder).absolute()
         self.config_dir = None if config_dir is None else Path(config_dir).absolute()
         flags = [] if self.config_dir is None else ["--config-dir", str(self.config_dir)]
+        self.overrides = list(overrides)
         self.command = ["train", *flags, *overrides, "logger.every_ticks=1"]
 
     @cached_property
@@ -111,6 +127,22 @@ class Contract:
             if trained is None or not torch.equal(weight, trained.to(weight.dtype)):
                 raise ContractError(f"The exported {name} is not the last checkpoint's.")
 
+    def check_stock(self, tolerance: float = 1e-5) -> None:
+        """Check that no weight ends further than `tolerance` from where a plain Lightning Trainer leaves it.
+
+        Both sides train on one device, with the same initial weights, random draws, callbacks and trainer settings.
+        They take each step's global batch as one batch, and validate at the end of each epoch.
+        """
+        self.folder.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="stock-", dir=self.folder))  # An earlier check's run would be reused.
+        with Process(self.overrides, main=partial(stock.train_under_stock, folder, self.config_dir)) as process:
+            result = process.wait(timeout=600)
+        if result.code:
+            raise ContractError(f"The config could not be trained under stock Lightning:\n{result.stderr}")
+        added = json.loads((folder / stock.OVERRIDES_FILE).read_text())[len(self.overrides) :]
+        run = self._train(f"{folder.name}/koja", *added)
+        _compare_with_stock(torch.load(folder / stock.WEIGHTS_FILE), load_file(run.model / WEIGHTS), tolerance)
+
     def _train(self, name: str, *overrides: str, fresh: bool = False) -> Run:
         with Process([*self.command, *overrides, f"run_dir={self.folder / name}"], fresh=fresh) as process:
             result = process.wait(timeout=600)
@@ -154,6 +186,27 @@ def _require_resumes(run: Run, count: int) -> None:
     if len(ticks) != count or any(earlier >= later for earlier, later in pairwise([0, *ticks, end])):
         problem = f"The run should resume {count} times, each at a later tick, but did so at {ticks} of {end}."
         raise ContractError(f"{problem} {_MORE_STEPS}")
+
+
+def _compare_with_stock(expected: dict[str, torch.Tensor], found: dict[str, torch.Tensor], tolerance: float) -> None:
+    gaps = {name: _largest_gap(expected.get(name), found.get(name)) for name in expected | found}
+    if beyond := [name for name, gap in gaps.items() if gap > tolerance]:
+        worst = max(beyond, key=gaps.__getitem__)
+        raise ContractError(
+            f"koja and stock Lightning end with other weights: {worst} differs by {gaps[worst]:.3g}, and {len(beyond)} "
+            f"of {len(gaps)} tensors by more than {tolerance:g}. Unless the code draws from an unseeded generator or "
+            "reads the clock, this is a fault of koja's."
+        )
+
+
+def _largest_gap(first: torch.Tensor | None, second: torch.Tensor | None) -> float:
+    """Return the largest difference of two tensors, which is infinite if one is missing or has a NaN."""
+    if first is None or second is None or first.shape != second.shape:
+        return math.inf
+    differs = first != second  # Equal infinities, as in a mask, would give a NaN if they were subtracted.
+    gaps = (first[differs].to(torch.complex128) - second[differs].to(torch.complex128)).abs()
+    gaps = gaps.nan_to_num(nan=math.inf, posinf=math.inf)
+    return float(gaps.max()) if len(gaps) else 0.0
 
 
 def _compare(expected: Run, found: Run, what: str, advice: str, *, metrics: bool = True) -> None:

@@ -17,22 +17,13 @@ from koja.runs import checkpoint_format
 EXAMPLE = ROOT / "examples" / "lora"
 README = (EXAMPLE / "README.md").read_text().replace("\\\n", "")
 WORDS = ["The", "river", "runs", "by", "the", "mill"]
-KILLER = """
-import os, signal
-from pytorch_lightning import Callback
-
-class Killer(Callback):
-    def on_train_batch_start(self, trainer, *_):
-        if str(trainer.global_step) == os.environ.get("KILL_AT"):
-            os.kill(os.getpid(), signal.SIGKILL)
-"""
 
 
 @pytest.fixture
 def desk(tmp_path, monkeypatch):
     desk = shutil.copytree(EXAMPLE, tmp_path / "lora", ignore=shutil.ignore_patterns("outputs"))
     (desk / "corpus.txt").write_text(" ".join(WORDS[number**2 % 7 % 6] for number in range(8 * 25)))
-    (desk / "killing.py").write_text(KILLER)
+    shutil.copy(ROOT / "tests" / "toy" / "stock_habits.py", desk)
     tokenizer = Tokenizer(models.WordLevel({word: id for id, word in enumerate(["<end>", *WORDS])}, "<end>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(desk / "tiny")
@@ -45,7 +36,7 @@ def desk(tmp_path, monkeypatch):
 def test_it_resumes_exactly_from_one_rank_to_two_without_saving_the_base(desk, monkeypatch, capsys):
     one_rank, two_ranks = (shlex.split(line) for line in re.findall("^koja (.*)", README, re.MULTILINE))
     tiny = "model.pretrained=tiny", "data.train.block_tokens=8", "checkpoint.every_ticks=16"
-    killer = "+callbacks.killer._target_=killing.Killer"
+    killer = "+callbacks.killer._target_=stock_habits.Kills"
     koja(*one_rank, *tiny, "run_dir=unbroken")
     koja(*one_rank, *tiny, killer, env={"KILL_AT": "5"}, code=-signal.SIGKILL)
     koja(*two_ranks, *tiny, killer)

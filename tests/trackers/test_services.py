@@ -9,7 +9,10 @@ from support import TOY, koja, metrics, summary, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
+from koja.runs.folder import Run
 from koja.testing import Process
+from koja.trackers import Trackers
+from koja.training.logger import RunLogger
 
 OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 
@@ -18,6 +21,7 @@ OFFLINE = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DI
 def logged(tmp_path_factory):
     run = tmp_path_factory.mktemp("logged runs") / "run"
     command = "train", *TOY, "logger=[tensorboard,wandb,mlflow]", "checkpoint.every_ticks=100", f"run_dir={run}"
+    command += ("+callbacks.own._target_=stock_habits.WritesEachStep",)
     env = OFFLINE | {f"WANDB_{own}_DIR": str(run.parent / "wandb") for own in ("CONFIG", "CACHE", "DATA")}
     with Process(command, env=env | {"TOY_FAULT": "sleep600:step:15"}, cwd=run.parent) as process:
         assert process.wait_until(lambda: (run / "metrics.jsonl").exists() and len(metrics(run)) == 15)
@@ -39,6 +43,20 @@ def test_logging_changes_no_weight(logged, unbroken):
 def test_tensorboard(logged):
     events = EventAccumulator(str(logged / "tensorboard")).Reload()
     assert_is_the_curve([(own.step, own.value) for own in events.Scalars("loss")], logged)
+
+
+def test_what_a_callback_wrote_through_the_experiment_outlives_the_kill(logged):
+    events = EventAccumulator(str(logged / "tensorboard" / "experiment"), purge_orphaned_data=False).Reload()
+    assert {event.step for event in events.Scalars("own")} == set(range(1, len(metrics(logged)) + 1))
+
+
+def test_mlflows_client_is_the_experiment(logged, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(logged.parent)
+    trackers = Trackers(Run(logged), {"logger": {"mlflow": {"experiment": "koja"}}})
+    logger = RunLogger(logged, print, trackers.experiment)
+    assert logger.experiment.get_run(logger.run_id).data.tags["koja_id"] == summary(logged)["id"]
+    trackers.close("finished")
 
 
 def test_mlflow(logged, monkeypatch):
