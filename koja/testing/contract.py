@@ -83,6 +83,10 @@ class Contract:
     def unbroken(self) -> Run:
         return self._train("unbroken")
 
+    @property
+    def _last_checkpoint(self) -> dict[str, Any]:
+        return checkpoint_format.read(max(checkpoints.by_tick(self.unbroken).values()))
+
     def check_resume(self) -> None:
         """Check that two SIGKILLs and a SIGTERM change neither the weights nor the metrics."""
         for share, number in ((0.3, signal.SIGKILL), (0.5, signal.SIGTERM), (0.75, signal.SIGKILL)):
@@ -90,13 +94,15 @@ class Contract:
         frequent_saves = f"checkpoint.every_ticks={self.unbroken.summary()['ticks'] // _SAVES_PER_RUN + 1}"
         resumed = self._train("resumed", frequent_saves, fresh=True)
         _require_resumes(resumed, 3)
-        advice = "Look for an unkeyed generator, or for state that is in no state_dict."
+        advice = "Look for state or a generator in a global variable, a closure or a file."
         _compare(self.unbroken, resumed, "Killed and resumed", advice)
 
     def check_workers(self) -> None:
         """Check that loader workers, and how often the run validates and logs, do not change the weights."""
         ticks = self.unbroken.summary()["ticks"]
-        cadences = f"validation.every_ticks={ticks // 3 + 1}", f"logger.every_ticks={ticks // 4 + 1}"
+        cadences = [f"logger.every_ticks={ticks // 4 + 1}"]
+        if not self._last_checkpoint["koja"]["training"]["depends_on_validation"]:
+            cadences += [f"validation.every_ticks={ticks // 3 + 1}", "++trainer.check_val_every_n_epoch=null"]
         workers = 0 if self.unbroken.config()["data"].get("num_workers") else 2
         other = self._train("workers", f"++data.num_workers={workers}", *cadences)
         advice = "`load` must depend only on its indices and the global generators, and validation must change nothing."
@@ -120,7 +126,7 @@ class Contract:
         with mock.patch.object(sys, "path", list(sys.path)):
             Request(config_dir=self.config_dir).make_recipe_importable()
             network, _ = load_with_blueprint(alone, foreign_packages(self.unbroken.config()))
-        last = checkpoint_format.weights(checkpoint_format.read(max(checkpoints.by_tick(self.unbroken).values())))
+        last = checkpoint_format.weights(self._last_checkpoint)
         last |= frozen_weights(network)  # Checkpoints leave these out.
         for name, weight in split_state(network)[0].items():
             trained = last.get(f"network.{name}", last.get(name))

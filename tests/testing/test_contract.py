@@ -43,7 +43,7 @@ def toy_contract(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("flaw", "check", "message"),
-    [("unkeyed", "check_resume", "unkeyed generator"), ("rank", "check_ranks", "the rank")],
+    [("unkeyed", "check_resume", "a global variable"), ("rank", "check_ranks", "the rank")],
 )
 def test_a_flawed_recipe_is_caught(toy_contract, flaw, check, message):
     with pytest.raises(ContractError, match=f"other weights.*{message}"):
