@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from koja.readers.texts.dataset import TextDataset as TextDataset
     from koja.runs.model import load as load
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # A name is imported when it is first used, so that `koja --help` and inference need not wait for Lightning.
 _NAMES_BY_MODULE = {
