@@ -22,6 +22,7 @@ from koja.training.callbacks.metrics_writer import MetricsWriter
 from koja.training.callbacks.pretrained import LeaveOutPretrained
 from koja.training.callbacks.report import ReportRefresher
 from koja.training.checks import ExportCheck
+from koja.training.hooks import Bundle
 from koja.training.logger import RunLogger
 from koja.training.loop.fit_loop import FitLoop
 from koja.training.stage import Model, Stage
@@ -90,7 +91,7 @@ def fit(
     saver = CheckpointCallback(stage, state, attempt.metrics, keeper, ModuleOffer.of(model.module))
     intervals = Intervals(attempt.config, stops, runner, saver, attempt.report)
     schedulers = SchedulerCallback(stage)
-    callbacks = [ExportCheck(model.network), schedulers, intervals, keeper, saver, pretrained]
+    callbacks = [Bundle(ExportCheck(model.network), schedulers, intervals, keeper, saver, pretrained)]
     logger = RunLogger(attempt.metrics.run.path, runner.metrics.log_from_logger, attempt.experiment)
     trainer = make_trainer(attempt.config, runner, callbacks, logger)
     trainer.fit_loop = FitLoop(trainer, runner, intervals, schedulers)

@@ -109,6 +109,8 @@ def make_trainer(
     device = choose_device(settings, ranks)
     passed["deterministic"] = _choose_kernels(config, device)
     validates = len(stage.data.validation_batches()) > 0 and settings.get("limit_val_batches") != 0
+    if not validates:  # Every data module of koja's has the method, whether or not it has records for it.
+        warnings.filterwarnings("ignore", message="You passed in a `val_dataloader`")
     strategy = _make_strategy(runner, device)
     strategy.runner = runner
     if runner.is_sharded:
