@@ -18,6 +18,11 @@ def test_random_draws_clipping_and_callbacks_are_the_same_on_both_sides(tmp_path
     assert len([*tmp_path.glob("stock-*/koja/model/model.safetensors")]) == 1
 
 
+def test_a_hook_that_reads_its_batch_changes_no_draw(tmp_path):
+    check(tmp_path, "ReadsItsBatch", "max_epochs=1", tolerance=0)
+    assert len([*tmp_path.glob("stock-*/koja/model/model.safetensors")]) == 1
+
+
 def test_a_difference_is_named(tmp_path):
     with pytest.raises(ContractError, match=r"net\.2\.bias differs by 0\.001, and 1 of 5 tensors by more than 0\.0005"):
         check(tmp_path, "DiffersUnderKoja", "max_epochs=1", tolerance=5e-4)

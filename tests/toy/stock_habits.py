@@ -55,6 +55,11 @@ class DiffersUnderKoja(DrawsEverywhere):
         self.net[2].bias.data += 0.001 * type(self.trainer).__module__.startswith("koja")
 
 
+class ReadsItsBatch(DrawsEverywhere):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.drawn += batch[0].sum() + torch.rand(())
+
+
 class ReadsTheStep(DrawsEverywhere):
     def on_train_batch_start(self, batch, batch_idx):
         self.drawn += batch.progress

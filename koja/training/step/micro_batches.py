@@ -8,8 +8,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
+from lightning_fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from pytorch_lightning import LightningModule
 from pytorch_lightning.utilities.model_helpers import is_overridden
+from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -67,6 +69,7 @@ class MicroBatchRunner:
         self.watch_first_pass: Callable[[], AbstractContextManager[None]] = nullcontext
         self._passes = 0
         self._current: tuple[Step, MicroBatch] | None = None
+        self._draws_after_transfer: dict[str, Any] | None = None
         self._logs_optimizers = False
         self._optimizer_values: dict[str, Any] = {}
 
@@ -164,6 +167,8 @@ class MicroBatchRunner:
         self.metrics.records = micro.records
         with self.ranks.hide_process_group(), nullcontext() if micro.records else self.metrics.muted():
             is_transferred = step.transferred is not None and len(step.share) == 1 and self._passes == 1
+            if is_transferred and self._draws_after_transfer is not None:
+                _set_rng_states(self._draws_after_transfer)
             batch = step.transferred if is_transferred else self._transfer(micro.batch, dataloader_idx)
             if len(step.share) == 1:
                 step.transferred = batch
@@ -178,12 +183,13 @@ class MicroBatchRunner:
         return self.module._apply_batch_transfer_handler(batch, dataloader_idx=dataloader_idx)
 
     def _transfer_for_a_hook(self, step: Step) -> Any:
-        """Transfer the batch that on_train_batch_start asks for, without disturbing the draws that all ranks share."""
-        if self._transfers:
-            reseed(self.stage.seed, "transfer", step.index, step.share[0].slot, device=self.module.device)
-        batch = self._transfer(step.share[0].batch, 0)
-        if self._transfers:
-            reseed(self.stage.seed, "transferred", step.index, device=self.module.device)
+        """Transfer the batch that on_train_batch_start asks for, with the draws that it would have had later."""
+        if not self._transfers:
+            return self._transfer(step.share[0].batch, 0)
+        with isolate_rng(include_cuda := self.module.device.type == "cuda"):
+            reseed(self.stage.seed, "train", step.index, 1, step.share[0].slot, device=self.module.device)
+            batch = self._transfer(step.share[0].batch, 0)
+            self._draws_after_transfer = _collect_rng_states(include_cuda)
         return batch
 
     def weigh(self, loss: Tensor, weight: Any) -> Tensor | None:
