@@ -118,6 +118,11 @@ def add_state(content: Content, state: RunState) -> None:
     content["koja"] = {"format": FORMAT, **vars(state)}
 
 
+def is_kojas(content: Content) -> bool:
+    """Tell a run's checkpoint from one that the user's code saves with `trainer.save_checkpoint`."""
+    return "koja" in content
+
+
 def fold_masks(content: Content, names: Iterable[str]) -> None:
     """Replace each named tensor's `_orig` and `_mask`, which pruning stores in its place, by their product."""
     for state in filter(None, (content["state_dict"], content.get("current_model_state"))):

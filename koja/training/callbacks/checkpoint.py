@@ -39,6 +39,8 @@ class CheckpointCallback(Callback):
         self._never_finite = _not_finite(module)  # An attention mask, for one, may hold infinities on purpose.
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._training is None:  # The user's code is saving, perhaps inside a step, where no run could go on.
+            return
         state = replace(
             self.first_state,
             step=self.stage.step,
