@@ -86,7 +86,11 @@ def build_network(
     offered = ConstructorArguments(spec=blueprint["spec"], saved_files=saved_files)
     if "stage1" in blueprint:
         offered["stage1"] = build_network(blueprint["stage1"], saved_files=saved_files) if base is None else base
-    return build(blueprint["network"], key, **offered)
+    network = build(blueprint["network"], key, **offered)
+    # A LightningModule may leave making its layers to this hook, which Lightning requires to be safe to repeat.
+    if hasattr(network, "configure_model") and next(network.parameters(), None) is None:
+        network.configure_model()
+    return network
 
 
 def split_state(network: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
