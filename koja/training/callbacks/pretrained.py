@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from koja.contract import LayerOffer
 from koja.data.cache import digest
 from koja.errors import InputError
-from koja.runs.checkpoint_format import leave_out_weights
+from koja.runs.checkpoint_format import is_kojas, leave_out_weights, weights
+
+_SAMPLED_VALUES = 1024
 
 
 def frozen_weights(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -27,8 +30,9 @@ class LeaveOutPretrained(Callback):
     """A checkpoint keeps a digest in place of these weights, and is refused if those that are loaded later differ."""
 
     def __init__(self, module: LightningModule, stored_digest: str | None) -> None:
-        self.weights = frozen_weights(module)
-        self.names = set(self.weights)
+        self.weights: dict[str, Tensor] = {**frozen_weights(module)}
+        self._left_out = set(self.weights)
+        self._samples = {name: _sample(weight) for name, weight in self.weights.items()}
         raw = [weight.detach().cpu().reshape(-1).view(torch.uint8).numpy() for weight in self.weights.values()]
         self.digest = digest(*raw) if raw else None
         if stored_digest not in (None, self.digest):
@@ -37,10 +41,29 @@ class LeaveOutPretrained(Callback):
             module.register_load_state_dict_pre_hook(self._supply)
 
     def _supply(self, module: nn.Module, state: dict[str, Any], *_: Any) -> None:
-        state |= {name: weight for name, weight in self.weights.items() if name not in state}
+        self._left_out = self.weights.keys() - state.keys()
+        state |= {name: self.weights[name] for name in self._left_out}
+        # WeightAveraging loads the average of every weight first, and only then the trained ones.
+        self.weights |= {name: weight.clone() for name, weight in self.weights.items() if name not in self._left_out}
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self.weights = {}  # They have been supplied by now, and under FSDP they would keep whole copies alive.
+        # Under FSDP these are other objects by now, and the first ones would keep whole copies alive.
+        self.weights = {name: weight for name, weight in frozen_weights(module).items() if name in self._left_out}
+
+    def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Optimizer) -> None:
+        """Never again leave out a weight that has been trained, even if it is frozen again later."""
+        self.weights = {name: weight for name, weight in self.weights.items() if not weight.requires_grad}
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        leave_out_weights(checkpoint, self.names & frozen_weights(module).keys())
+        if is_kojas(checkpoint) and trainer.is_global_zero:
+            saved, frozen = weights(checkpoint), self.weights.keys() & frozen_weights(module).keys()
+            leave_out_weights(checkpoint, [name for name in frozen if self._is_unchanged(name, saved[name])])
+
+    def _is_unchanged(self, name: str, weight: Tensor) -> bool:
+        """Notice a change that no optimiser made, as in a momentum teacher. Comparing all values would be slow."""
+        return torch.equal(_sample(weight), self._samples[name].to(weight.dtype))
+
+
+def _sample(weight: Tensor) -> Tensor:
+    stride = weight.numel() // _SAMPLED_VALUES | 1  # An odd stride does not stay in one column of a usual matrix.
+    return weight.detach().reshape(-1)[::stride].to("cpu", copy=True)
