@@ -95,6 +95,7 @@ _REPLACED = {
     "callbacks": "the callbacks key",
     "use_distributed_sampler": "the data module's schedule",
     "reload_dataloaders_every_n_epochs": "the data module's schedule",
+    "model_registry": "the checkpoint.* keys",
     "barebones": "trainer.enable_progress_bar=false",
 }
 _TEMPLATE_KEYS = {"ckpt_path": "resume=", "task_name": "recipe", "test": "`koja evaluate`", "train": "`koja evaluate`"}

@@ -12,9 +12,10 @@ import torch
 from lightning_fabric.utilities.exceptions import MisconfigurationException
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.loggers import Logger
-from pytorch_lightning.plugins import CheckpointIO
+from pytorch_lightning.plugins import TorchCheckpointIO
 from pytorch_lightning.plugins.environments import LightningEnvironment
 from pytorch_lightning.trainer.states import TrainerFn
+from pytorch_lightning.utilities.exceptions import _TunerExitException
 from pytorch_lightning.utilities.warnings import PossibleUserWarning
 
 from koja.config.stages import Config
@@ -22,9 +23,11 @@ from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 from koja.runs import checkpoint_format
 from koja.runs.targets import build, check_arguments
+from koja.system.signals import Stopped
+from koja.training.callbacks.intervals import SegmentEnded
 from koja.training.loop.evaluation_loop import EvaluationLoop
 from koja.training.stage import Stage
-from koja.training.state.lightning_callbacks import refuse_replaced
+from koja.training.state.lightning_callbacks import CallbackPreparation, refuse_replaced
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.step.strategy import DistributedStepping, SingleStepping
 from koja.training.unified_package import adopt, adopt_model_callbacks
@@ -39,6 +42,20 @@ class _KojaTrainer(Trainer):
     """Answers with koja's budget and logged values."""
 
     runner: MicroBatchRunner
+    _pause: BaseException | None = None
+
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        super().fit(*args, **kwargs)
+        if self._pause is not None:
+            raise self._pause
+
+    def _run_stage(self) -> Any:
+        """Keep a stop after a save from counting as a failure. Lightning then calls teardown, not on_exception."""
+        try:
+            return super()._run_stage()
+        except (Stopped, SegmentEnded) as pause:
+            self._pause = pause
+            raise _TunerExitException from None
 
     @property
     def estimated_stepping_batches(self) -> int:
@@ -62,6 +79,8 @@ class _KojaTrainer(Trainer):
 def quieten_lightning() -> None:
     for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("callbacks", "profilers"):  # These speak only if the user has asked for it.
+        logging.getLogger(f"pytorch_lightning.{name}").setLevel(logging.INFO)
     # These warn of what koja does on purpose: frozen parts, ranks without validation batches, stateless loaders.
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", message=".*was called before the ``update`` method")
@@ -100,6 +119,10 @@ def choose_device(settings: Config, ranks: Ranks) -> torch.device:
     return torch.device("cuda", index)
 
 
+def build_callbacks(config: Config) -> list[Callback]:
+    return [*filter(None, adopt(build(config["callbacks"], "callbacks")).values())]
+
+
 def make_trainer(
     config: Config, runner: MicroBatchRunner, callbacks: Sequence[Callback] = (), logger: Logger | bool = False
 ) -> Trainer:
@@ -117,15 +140,14 @@ def make_trainer(
         from koja.training.step.fsdp import UnshardCallback
 
         callbacks = [UnshardCallback(), *callbacks]
-    given = [*filter(None, adopt(build(config["callbacks"], "callbacks")).values())]
-    refuse_replaced(given)
+    refuse_replaced(given := build_callbacks(config))
     try:
         trainer = _KojaTrainer(
             **adopt(build(passed, "trainer")),
             accelerator=device.type,
             devices=1 if device.index is None else [device.index],
             strategy=strategy,
-            callbacks=[*callbacks, *given],
+            callbacks=[CallbackPreparation(), *callbacks, *given],
             limit_val_batches=1.0 if validates else 0,  # The data module applies any other limit, over all ranks.
             **_limits(stage),
             log_every_n_steps=1,  # koja's logger takes every value, and the run's interval picks the rows.
@@ -138,6 +160,8 @@ def make_trainer(
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise InputError(f"Lightning refuses the trainer settings: {error}") from error
     adopt_model_callbacks(trainer)
+    if validates and settings.get("limit_val_batches") is not None:
+        trainer.limit_val_batches = settings["limit_val_batches"]  # This is only for hooks to read.
     if ranks.size > 1:
         strategy.parallel_devices = [device] * ranks.local_size
     # Lightning's SIGTERM handler runs a collective from inside the signal, which can hang every rank.
@@ -188,15 +212,15 @@ def _make_strategy(runner: MicroBatchRunner, device: torch.device) -> Any:
     return kind(cluster_environment=_StartedRanks(runner.ranks), checkpoint_io=_AtomicCheckpointIO())
 
 
-class _AtomicCheckpointIO(CheckpointIO):
+class _AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        checkpoint_format.write(checkpoint, Path(path))
+        if checkpoint_format.is_kojas(checkpoint):
+            checkpoint_format.write(checkpoint, Path(path))
+        else:
+            super().save_checkpoint(checkpoint, path, storage_options)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         return checkpoint_format.read(Path(path))
-
-    def remove_checkpoint(self, path: Any) -> None:
-        Path(path).unlink(missing_ok=True)
 
 
 class _StartedRanks(LightningEnvironment):

@@ -1,5 +1,6 @@
 """The loop for validating and testing. Each batch is run once, by one rank, and a rank may have none."""
 
+import math
 from typing import Any
 
 from pytorch_lightning.loops import _EvaluationLoop
@@ -21,7 +22,11 @@ class EvaluationLoop(_EvaluationLoop):
     def setup_data(self) -> None:
         if self._combined_loader is None:
             self._combined_loader = CombinedLoader(self._data_source.dataloader(), "sequential")
-            self._max_batches = [len(loader.batches) for loader in self._combined_loader.flattened]
+            limit = self.trainer.limit_test_batches if self.trainer.testing else 1.0  # Validation's loaders are cut.
+            self._max_batches = [
+                math.ceil(limit * len(loader)) if isinstance(limit, float) else min(limit, len(loader))
+                for loader in self._combined_loader.flattened
+            ]
 
     @_no_grad_context
     def run(self) -> list[dict[str, Any]]:
@@ -36,7 +41,7 @@ class EvaluationLoop(_EvaluationLoop):
         for place, (loader, batches) in enumerate(zip(self._combined_loader.flattened, self.max_batches, strict=True)):
             metrics.dataloader_idx = place if self.num_dataloaders > 1 else None
             for step in loader:
-                if step.index >= batches:  # A sanity check runs only the first few.
+                if step.index >= batches:  # A sanity check, or a limited test, runs only the first few.
                     break
                 self.batch_progress.is_last_batch = step.index == batches - 1
                 self._run_batch(step, metrics.dataloader_idx)

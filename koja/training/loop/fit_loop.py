@@ -5,6 +5,7 @@ after all of a step's hooks, its validation and the end of its epoch. The step's
 """
 
 import math
+import operator
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -25,10 +26,23 @@ from koja.seeding import reseed
 from koja.training.callbacks.intervals import Intervals
 from koja.training.callbacks.lr_schedulers import SchedulerCallback
 from koja.training.hooks import call_hook, has_user_hook, user_callbacks
+from koja.training.state.lightning_callbacks import restart_lottery_ticket
 from koja.training.step.micro_batches import MicroBatchRunner
 
 _SKIP_REST_OF_EPOCH = -1
 _VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end")
+_FIXED_SETTINGS = {
+    "accumulate_grad_batches": "Use data.micro_batch_size",
+    "max_epochs": "Use trainer.should_stop",
+    "max_steps": "Use trainer.should_stop",
+    "limit_train_batches": "Return -1 from on_train_batch_start",
+    "limit_val_batches": "Set it in the config",
+    "check_val_every_n_epoch": "Set it in the config",
+    "val_check_interval": "Use validation.every_ticks",
+    "val_check_batch": "Use validation.every_ticks",
+}
+"""The attributes of the Trainer that koja would not follow if a hook changed them, each with what to do instead."""
+_read_fixed_settings = operator.attrgetter(*_FIXED_SETTINGS)
 
 
 class FitLoop(_FitLoop):
@@ -40,7 +54,9 @@ class FitLoop(_FitLoop):
         self.epoch_loop, self.max_batches = stock.epoch_loop, stock.max_batches
         self.runner, self.stage, self.intervals, self.keeper = runner, runner.stage, intervals, intervals.saver.keeper
         self._schedulers = schedulers
-        self._budget_epochs, self._budget_steps = self.max_epochs, self.max_steps
+        self._budget_epochs = self.max_epochs
+        self._settings = dict(zip(_FIXED_SETTINGS, _read_fixed_settings(trainer), strict=True))
+        self._configured_clip_val = self._saved_clip_val = trainer.gradient_clip_val
         self._steps_per_epoch = self.stage.schedule.steps_per_epoch
         self._is_in_epoch = False
 
@@ -57,12 +73,14 @@ class FitLoop(_FitLoop):
             is_epoch_over = self.epoch_loop.batch_progress.is_last_batch
             validates = has_trained and intervals.is_validation_due(trainer, is_stopping=self._must_stop_early())
             if validates:
-                self._validate()
-            self.epoch_loop.update_lr_schedulers("step", update_plateau_schedulers=True)
+                intervals.add_to_row(self._validate(), is_validation=True)
+            if has_trained:
+                self.epoch_loop.update_lr_schedulers("step", update_plateau_schedulers=True)
             if is_epoch_over:
                 intervals.add_to_row(self._end_epoch())
             if validates or is_epoch_over:
                 intervals.agree(trainer)
+            self._refuse_changed_settings()
             intervals.after_step(trainer, is_last=stage.step >= intervals.stops.last_step or self._must_stop_early())
         self._end()
 
@@ -97,16 +115,17 @@ class FitLoop(_FitLoop):
             self.intervals.count_step(step, time.perf_counter() - began)
         return True
 
-    def _validate(self) -> None:
+    def _validate(self) -> dict[str, float]:
         trainer = self.trainer
         self.runner.losses.check()
         with self.keeper.validating() if self._has_validation_hooks else nullcontext():
             trainer.validating = True
             call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
-            self.intervals.add_to_row(self.epoch_loop.val_loop.run()[0], is_validation=True)
+            values = self.epoch_loop.val_loop.run()[0]
             trainer.training = True
         if self._has_validation_hooks:
             self.runner.follow_module()
+        return values
 
     def _start_epoch(self) -> None:
         self.epoch_progress.increment_ready()
@@ -124,19 +143,12 @@ class FitLoop(_FitLoop):
             with self._changing_the_set_up():
                 call_hook(trainer, "on_train_epoch_start")
         if not self._skip_backward:
-            self._refuse_changed_limits()
+            self._refuse_changed_settings()
 
-    def _refuse_changed_limits(self) -> None:
-        trainer = self.trainer
-        averages = any(isinstance(callback, StochasticWeightAveraging) for callback in user_callbacks(trainer))
-        changes = {
-            "accumulate_grad_batches. Use data.micro_batch_size": trainer.accumulate_grad_batches != 1,
-            "max_epochs. Use trainer.should_stop": self.max_epochs != self._budget_epochs and not averages,
-            "max_steps. Use trainer.should_stop": self.max_steps != self._budget_steps,
-            "limit_train_batches. Return -1 from on_train_batch_start": trainer.limit_train_batches != 1.0,
-        }
-        if changed := [words for words, has_changed in changes.items() if has_changed]:
-            raise InputError(f"A hook changes trainer.{changed[0]} instead.")
+    def _refuse_changed_settings(self) -> None:
+        for (name, expected), value in zip(self._settings.items(), _read_fixed_settings(self.trainer), strict=True):
+            if value != expected:
+                raise InputError(f"A hook changes trainer.{name}. {_FIXED_SETTINGS[name]} instead.")
 
     def _end_epoch(self) -> dict[str, float]:
         """Run the hooks and the schedulers of an epoch's end, and return what was logged for the epoch."""
@@ -166,11 +178,18 @@ class FitLoop(_FitLoop):
         self._has_validation_hooks = self.runner.keeps_gradients or has_user_hook(trainer, *_VALIDATION_HOOKS)
         lacks_state = self._is_in_epoch and self.keeper.saved is None
         self.intervals.start(trainer)
+        self._settings["check_val_every_n_epoch"] = trainer.check_val_every_n_epoch
+        if any(isinstance(callback, StochasticWeightAveraging) for callback in user_callbacks(trainer)):
+            self._settings["max_epochs"] = self.max_epochs  # It may have added an epoch for BatchNorm.
         reseed(self.stage.seed, "start", device=module.device)
         with self.keeper.starting():
             call_hook(trainer, "on_train_start")
             call._call_strategy_hook(trainer, "on_train_start")
-        self._schedulers.follow_budget()
+        restart_lottery_ticket(trainer)
+        if self._saved_clip_val != self._configured_clip_val:
+            trainer.gradient_clip_val = self._saved_clip_val
+        if self.keeper.has_new_budget:
+            self._schedulers.follow_budget()
         self.intervals.saver.note_infinities(module)
         self.runner.follow_module()
         self._steps = self._loader.steps_from(self.stage.step)
@@ -183,7 +202,7 @@ class FitLoop(_FitLoop):
         stopped_early = self.stage.step < self.stage.steps
         values = self._end_epoch() if self._is_in_epoch else {}
         if self.max_epochs != self._budget_epochs and self.max_steps == -1 and not stopped_early:
-            self._update_batch_norm()
+            values |= self._update_batch_norm()
         reseed(self.stage.seed, "end", device=trainer.lightning_module.device)
         call_hook(trainer, "on_train_end")
         call._call_strategy_hook(trainer, "on_train_end")
@@ -191,15 +210,17 @@ class FitLoop(_FitLoop):
         metrics.collect(metrics.epoch)
         self.intervals.finish(trainer, values | metrics.close(metrics.epoch), stopped_early=stopped_early)
 
-    def _update_batch_norm(self) -> None:
-        """Run the epoch that StochasticWeightAveraging adds for BatchNorm's statistics. It trains nothing."""
+    def _update_batch_norm(self) -> dict[str, float]:
+        """Run the epoch that StochasticWeightAveraging adds for BatchNorm's statistics, and validate the average."""
         self._start_epoch()
         count = self._steps_per_epoch or 0
         loader = replace(self._loader, steps=replace(self._loader.steps, steps=self.stage.step + count))
         for step, _ in zip(loader.steps_from(self.stage.step), range(count), strict=False):
             self._run_step(step)
             self.intervals.stop_if_signalled(self.trainer)
+        validated = self._validate() if self.trainer.enable_validation else {}
         self._end_epoch()
+        return validated
 
     def _skip_rest_of_epoch(self) -> None:
         if self._steps_per_epoch is None:
@@ -228,15 +249,26 @@ class FitLoop(_FitLoop):
             self._loader.steps.evens_out_ranks |= self.runner.is_stock_manual  # Every rank must step its optimiser.
             self._combined_loader = CombinedLoader(self._loader, "max_size_cycle")
 
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        """Save the clipping threshold if a hook has changed it."""
+        clip_val = self.trainer.gradient_clip_val
+        return {} if clip_val == self._configured_clip_val else {"gradient_clip_val": clip_val and float(clip_val)}
+
+    def on_load_checkpoint(self, state_dict: dict[str, Any]) -> None:
+        self._saved_clip_val = state_dict.get("gradient_clip_val", self._configured_clip_val)
+
     def load_state_dict(self, state_dict: dict[str, Any], prefix: str = "") -> None:
-        """Restore the count of optimiser steps, and derive the counts of epochs and batches from the stage's step."""
+        """Restore Lightning's counters, and derive the epoch and the place in it from the stage's step."""
         super().load_state_dict(state_dict, prefix)
         step, batches = self.stage.step, self.epoch_loop.batch_progress
         epoch, batch = divmod(step, self._steps_per_epoch or math.inf)
         self._is_in_epoch = batch > 0
-        batches.reset()
-        batches.total.increment_by(step)
-        batches.current.increment_by(int(batch))
+        if self.keeper.saved is None:  # koja 0.1 counted one endless epoch.
+            batches.reset()
+            batches.total.increment_by(step)
+        if self._is_in_epoch:
+            batches.reset_on_run()
+            batches.current.increment_by(int(batch))
         self.epoch_progress.reset()
         self.epoch_progress.increment_by(int(epoch))
         if self._is_in_epoch:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from pytorch_lightning import Callback, Trainer, callbacks
+import torch
+from pytorch_lightning import Callback, LightningModule, Trainer, callbacks
 from pytorch_lightning.callbacks.spike import SpikeDetection
 from torch import Tensor, nn
 from torch.nn.utils import prune
@@ -26,9 +27,34 @@ _SAVED_BY_THE_CALLBACK = {
     callbacks.WeightAveraging: ("_average_model",),
     callbacks.BaseFinetuning: ("_internal_optimizer_metadata", "_restarting"),
     callbacks.LearningRateMonitor: ("lrs",),
-    callbacks.ThroughputMonitor: ("_throughputs", "_t0s", "_lengths", "_samples"),
+    callbacks.ThroughputMonitor: ("_throughputs", "_t0s", "_lengths", "_samples", "_batches"),
     SpikeDetection: ("exclude_batches_path",),
 }  # fmt: skip
+
+
+class CallbackPreparation(Callback):
+    """Looks over Lightning's callbacks once they are set up, and before koja begins to follow their attributes."""
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if trainer.max_epochs == -1 and _averages_only_epochs(callback):
+                raise InputError(
+                    f"This {type(callback).__name__} averages the weights of epochs, but this data has no epochs. "
+                    "Use EMAWeightAveraging with update_every_n_steps."
+                )
+            # ModelPruning files these under each layer's `id`, which is another one in the next process.
+            if isinstance(callback, callbacks.ModelPruning) and callback._original_layers:
+                callback._original_layers = dict(enumerate(callback._original_layers.values()))
+
+
+def _averages_only_epochs(callback: Callback) -> bool:
+    if isinstance(callback, callbacks.EMAWeightAveraging):
+        return callback.update_every_n_steps <= 0
+    return isinstance(callback, callbacks.StochasticWeightAveraging)
+
+
+def is_replaced(callback: Callback) -> bool:
+    return isinstance(callback, tuple(_REPLACED))
 
 
 def refuse_replaced(given: Iterable[Callback]) -> None:
@@ -62,12 +88,26 @@ def restart_weight_averaging(trainer: Trainer) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(callback, callbacks.StochasticWeightAveraging) and callback._scheduler_state is not None:
             groups = [dict(group) for group in trainer.optimizers[0].param_groups]
+            if callback.swa_start > callback._latest_update_epoch:  # Its start is a share of a budget that has grown.
+                callback._swa_epoch_start = callback._latest_update_epoch + 1
             # In an epoch that it has averaged already, the hook only sets itself up.
             epoch, progress.completed = progress.completed, callback._latest_update_epoch
             callbacks.StochasticWeightAveraging.on_train_epoch_start(callback, trainer, trainer.lightning_module)
             progress.completed = epoch
             for group, restored in zip(trainer.optimizers[0].param_groups, groups, strict=True):
                 group.update(restored)
+
+
+def restart_lottery_ticket(trainer: Trainer) -> None:
+    """Have pruned weights share memory with ModelPruning's copy again, as they do on a CPU once it has reset them."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(callback, callbacks.ModelPruning):
+            for original in (callback._original_layers or {}).values():
+                for place, name in original["names"]:
+                    weight = getattr(callback._parameters_to_prune[place][0], f"{name}_orig", None)
+                    copy = getattr(original["data"], name)
+                    if weight is not None and weight.device == copy.device and torch.equal(weight, copy):
+                        weight.data = copy.data
 
 
 def pruned_tensors(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
