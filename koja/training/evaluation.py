@@ -1,6 +1,7 @@
 """`koja evaluate` measures a stored model on its own held-out records, or on other data."""
 
 from collections.abc import Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,9 @@ from koja.training.checks import check_stages
 from koja.training.identity import has_same_data
 from koja.training.logger import RunLogger
 from koja.training.stage import Stage, open_stage
+from koja.training.state.lightning_callbacks import is_replaced
 from koja.training.step.micro_batches import MicroBatchRunner
-from koja.training.trainer import make_trainer, quieten_lightning
+from koja.training.trainer import build_callbacks, make_trainer, quieten_lightning
 
 
 def evaluate(
@@ -69,9 +71,13 @@ def _validate(module: LightningModule, stage: Stage, folder: Path) -> dict[str, 
     if not can_test and not (is_overridden("validation_step", module) and len(stage.data.validation_batches())):
         raise InputError("This recipe has nothing to evaluate: it needs validation_batches and a validation_step.")
     settings = {"accelerator": "cpu", "devices": 1, "strategy": "auto", "enable_model_summary": False}
+    trained_with = stage.config.values["trainer"]
+    settings |= {key: trained_with[key] for key in ("limit_test_batches", "inference_mode") if key in trained_with}
+    # In a validation, the run's callbacks would act as if it were still training.
+    callbacks = [*filterfalse(is_replaced, build_callbacks(stage.config.values))] if can_test else []
     config = {**stage.config.values, "trainer": settings, "callbacks": {}, "bitwise": False}
     module.automatic_optimization = True  # Nothing is trained, so the rules of manual optimisation do not apply.
     runner = MicroBatchRunner(config, stage, Ranks(), module)
     runner.metrics.attach(module)
-    trainer = make_trainer(config, runner, logger=RunLogger(folder, runner.metrics.log_from_logger))
+    trainer = make_trainer(config, runner, callbacks, RunLogger(folder, runner.metrics.log_from_logger))
     return dict((trainer.test if can_test else trainer.validate)(module, datamodule=stage.data, verbose=False)[0])
