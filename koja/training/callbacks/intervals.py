@@ -25,6 +25,10 @@ log = logging.getLogger(__name__)
 _DEFAULT_VALIDATIONS = 10
 _DEFAULT_LOG_ROWS = 200
 _HOOKS_THAT_SEE_VALIDATION = (
+    "optimizer_zero_grad",  # A validation drops the gradients that this hook keeps.
+    "on_validation_model_train",
+    "on_validation_start",
+    "on_validation_epoch_start",
     "on_validation_epoch_end",
     "on_validation_end",
     "on_train_epoch_start",
