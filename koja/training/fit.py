@@ -27,6 +27,7 @@ from koja.training.logger import RunLogger
 from koja.training.loop.fit_loop import FitLoop
 from koja.training.stage import Model, Stage
 from koja.training.state.keeper import StateKeeper
+from koja.training.state.lightning_callbacks import CallbackPreparation
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.trainer import make_trainer
 
@@ -91,7 +92,9 @@ def fit(
     saver = CheckpointCallback(stage, state, attempt.metrics, keeper, ModuleOffer.of(model.module))
     intervals = Intervals(attempt.config, stops, runner, saver, attempt.report)
     schedulers = SchedulerCallback(stage)
-    callbacks = [Bundle(ExportCheck(model.network), schedulers, intervals, keeper, saver, pretrained)]
+    callbacks = [
+        Bundle(CallbackPreparation(), ExportCheck(model.network), schedulers, intervals, keeper, saver, pretrained)
+    ]
     logger = RunLogger(attempt.metrics.run.path, runner.metrics.log_from_logger, attempt.experiment)
     trainer = make_trainer(attempt.config, runner, callbacks, logger)
     trainer.fit_loop = FitLoop(trainer, runner, intervals, schedulers)

@@ -27,7 +27,7 @@ from koja.system.signals import Stopped
 from koja.training.callbacks.intervals import SegmentEnded
 from koja.training.loop.evaluation_loop import EvaluationLoop
 from koja.training.stage import Stage
-from koja.training.state.lightning_callbacks import CallbackPreparation, refuse_replaced
+from koja.training.state.lightning_callbacks import refuse_replaced
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.step.strategy import DistributedStepping, SingleStepping
 from koja.training.unified_package import adopt, adopt_model_callbacks
@@ -147,7 +147,7 @@ def make_trainer(
             accelerator=device.type,
             devices=1 if device.index is None else [device.index],
             strategy=strategy,
-            callbacks=[CallbackPreparation(), *callbacks, *given],
+            callbacks=[*callbacks, *given],
             limit_val_batches=1.0 if validates else 0,  # The data module applies any other limit, over all ranks.
             **_limits(stage),
             log_every_n_steps=1,  # koja's logger takes every value, and the run's interval picks the rows.

@@ -30,7 +30,13 @@ from koja.training.state.lightning_callbacks import restart_lottery_ticket
 from koja.training.step.micro_batches import MicroBatchRunner
 
 _SKIP_REST_OF_EPOCH = -1
-_VALIDATION_HOOKS = ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end")
+_VALIDATION_HOOKS = (
+    "on_validation_start",
+    "on_validation_epoch_start",
+    "on_validation_epoch_end",
+    "on_validation_end",
+    "on_validation_model_train",
+)
 _FIXED_SETTINGS = {
     "accumulate_grad_batches": "Use data.micro_batch_size",
     "max_epochs": "Use trainer.should_stop",

@@ -41,8 +41,6 @@ class StateKeeper(Callback):
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self.trainer, self.module = trainer, module
-        lightning_callbacks.refuse_replaced(user_callbacks(trainer))  # `configure_callbacks` may have added some.
-        lightning_callbacks.leave_spike_state_to_koja(trainer)
         self._pruned_from_the_start = lightning_callbacks.pruned_tensors(module).keys()
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:

@@ -33,7 +33,16 @@ _SAVED_BY_THE_CALLBACK = {
 
 
 class CallbackPreparation(Callback):
-    """Looks over Lightning's callbacks once they are set up, and before koja begins to follow their attributes."""
+    """Looks over all callbacks, with those from `configure_callbacks`, before koja follows their attributes."""
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        given = trainer.callbacks  # type: ignore[attr-defined]
+        # If it stayed, OnExceptionCheckpoint would write a file on being refused.
+        trainer.callbacks = [callback for callback in given if not is_replaced(callback)]  # type: ignore[attr-defined]
+        refuse_replaced(given)
+        for callback in given:
+            if isinstance(callback, SpikeDetection):  # It fails to load its own state. Its attributes are saved anyway.
+                vars(callback)["state_dict"] = dict
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
@@ -73,13 +82,6 @@ def attributes_saved_elsewhere(owner: Any) -> list[str]:
             hook._tensor_name for hook in owner._forward_pre_hooks.values() if isinstance(hook, prune.BasePruningMethod)
         ]
     return [name for kind, names in _SAVED_BY_THE_CALLBACK.items() if isinstance(owner, kind) for name in names]
-
-
-def leave_spike_state_to_koja(trainer: Trainer) -> None:
-    """Stop SpikeDetection from saving its own state, which it fails to load. Its attributes are saved anyway."""
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, SpikeDetection):
-            vars(callback)["state_dict"] = dict
 
 
 def restart_weight_averaging(trainer: Trainer) -> None:
