@@ -38,9 +38,9 @@ def command(run, model, callback=None, *overrides):
     return ["train", "--config-dir", str(TOY_CONF), *chosen, *overrides, f"run_dir={run}"]
 
 
-def in_one_process(*starts):
+def in_one_process(*starts, **options):
     """Run triples of a command, where to stop it and its exit code in turn, without the slow parts of a start."""
-    return koja(json.dumps([starts, _composed()]), main=_run_in_turn, env=TRUST)
+    return koja(json.dumps([starts, _composed()]), main=_run_in_turn, env=TRUST, **options)
 
 
 @functools.cache
@@ -109,9 +109,9 @@ def compare(folder, model, callback=None, *overrides, stops=STOPS, same_log=True
     return trainer
 
 
-def refusals(*commands):
+def refusals(*commands, **options):
     """Return the error with which koja refuses each command."""
-    stderr = in_one_process(*((words, None, 2) for words in commands)).stderr
+    stderr = in_one_process(*((words, None, 2) for words in commands), **options).stderr
     errors = stderr.split("Error: ")[1:]
     assert len(errors) == len(commands), stderr
     return errors

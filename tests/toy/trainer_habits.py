@@ -35,11 +35,12 @@ class _WithoutEpochs(koja.Schedule):
 
 
 class Interrupter(Callback):
-    """Sends this process a signal in the step that STOP_AT names as epoch:batch_idx."""
+    """Sends this process SIGTERM in the step that STOP_AT names as epoch:batch_idx, or another signal named after it."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if os.environ.get("STOP_AT") == f"{trainer.current_epoch}:{batch_idx}":
-            signal.raise_signal(signal.Signals[os.environ.get("STOP_BY", "SIGTERM")])
+        place, _, name = os.environ.get("STOP_AT", "").partition(" ")
+        if place == f"{trainer.current_epoch}:{batch_idx}":
+            signal.raise_signal(signal.Signals[name or "SIGTERM"])
 
 
 class Plain(LightningModule):
@@ -408,3 +409,38 @@ class BringsACallback(Plain):
 
     def configure_callbacks(self):
         return shipped(self.name)
+
+
+# The Trainer's settings
+
+
+class ChangesTheTrainer(Plain):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        setattr(self.trainer, self.name, 2)
+
+
+class ReportsItsSettings(Plain):
+    def __init__(self, width=6):
+        super().__init__()
+        self.save_hyperparameters()
+        self.sanity_batches = 0
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.log("benchmark", torch.backends.cudnn.benchmark)
+        self.log("detect_anomaly", torch.is_anomaly_enabled())
+        self.log("deterministic", torch.are_deterministic_algorithms_enabled())
+        self.log("limit_predict_batches", self.trainer.limit_predict_batches)
+        self.log("sanity batches", self.sanity_batches)
+
+    def validation_step(self, batch, batch_idx):
+        self.sanity_batches += self.trainer.sanity_checking
+        self.log("val/records", len(batch[1]), reduce_fx="sum")
+
+
+class LogsInATest(Callback):
+    def on_test_epoch_end(self, trainer, module):
+        self.log("test/inference_mode", torch.is_inference_mode_enabled())

@@ -9,7 +9,7 @@ import pytorch_lightning
 import torch
 from pytorch_lightning import Callback
 from safetensors.torch import load_file
-from support import assert_same_run, koja, metrics, summary
+from support import assert_same_run, metrics, summary
 from support.stock import STOPS, command, compare, in_one_process, interrupted, refusals, target, train_stock
 from toy import trainer_habits as habits
 
@@ -56,9 +56,9 @@ def test_a_callback_whose_job_koja_does_is_refused_with_the_key(tmp_path, source
             return command(tmp_path / name, habits.Plain, habits.shipped, f"+callbacks.case.name={name}")
         return command(tmp_path / name, habits.BringsACallback, None, f"+model.name={name}")
 
-    for (name, key), error in zip(REFUSED.items(), refusals(*map(words, REFUSED)), strict=True):
+    for (name, key), error in zip(REFUSED.items(), refusals(*map(words, REFUSED), cwd=tmp_path), strict=True):
         assert name in error and key in error
-        assert not list((tmp_path / name).rglob("*.ckpt"))
+    assert not list(tmp_path.rglob("*.ckpt"))
 
 
 @pytest.mark.parametrize(
@@ -155,6 +155,6 @@ def test_spike_detection_remembers_the_losses_from_before_an_interruption(run):
     with pytest.raises(RuntimeError, match="Training spike detected in batch 3"):
         train_stock(run.parent, habits.Spikes, habits.spike_detection)
     words = command(run, habits.Spikes, habits.spike_detection)
-    koja(*words, env={"STOP_AT": "1:1"}, code=143)
-    assert "Training spike detected in batch 3" in koja(*words, code=1).stderr
+    with pytest.raises(AssertionError, match="Training spike detected in batch 3"):
+        in_one_process(*interrupted(words, ["1:1"]))
     assert json.loads((run / "skip_batches.json").read_text()) == [2, 3]

@@ -80,16 +80,16 @@ def test_a_schedule_over_the_budget_follows_a_raised_one(tmp_path, model):
 def test_gradients_that_wait_for_a_later_batch_survive_a_kill(tmp_path):
     compare(tmp_path, habits.AccumulatesWithBatchNorm, stops=["2:3"])
     words = command(tmp_path / "killed", habits.AccumulatesWithBatchNorm, None, "checkpoint.every_ticks=48")
-    koja(*words, env={"STOP_AT": "2:1", "STOP_BY": "SIGKILL"}, code=-signal.SIGKILL)
-    koja(*words)
+    in_one_process((words, "2:1 SIGKILL", None), code=-signal.SIGKILL)
+    in_one_process((words, None, 0))
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
 
 
 @pytest.mark.parametrize("micro_batch_size", [4, 8], ids=["one micro-batch each", "an idle rank"])
 def test_stock_manual_optimisation_on_two_ranks(run, micro_batch_size):
     words = command(run, habits.TwoOptimisers, None, "trainer.devices=2", f"data.micro_batch_size={micro_batch_size}")
-    koja(*words, env={"STOP_AT": "1:1"}, code=128 + signal.SIGTERM)
-    koja(*words)
+    in_one_process((words, "1:1", 128 + signal.SIGTERM))
+    in_one_process((words, None, 0))
     trainer = train_stock(run, habits.TwoOptimisers)
     assert_stock_weights(run, trainer)
     for name in ("train/loss_epoch", "optimiser steps"):
@@ -121,4 +121,4 @@ def test_a_checkpoint_that_a_hook_saves_is_lightnings_own(tmp_path):
     torch.testing.assert_close(*(module.state_dict() for module in loaded))
     assert loaded[0].hparams == loaded[1].hparams != {}
     resume = "train", "--config-dir", TOY_CONF, f"resume={found}", f"run_dir={tmp_path / 'resumed'}"
-    assert "third.ckpt" in koja(*resume, env=TRUST, code=2).stderr
+    assert "third.ckpt was not written by koja" in koja(*resume, env=TRUST, code=2).stderr
