@@ -191,11 +191,7 @@ class UndeclaredState:
 
     def _hook_counts(self) -> dict[str, int]:
         return {
-            name: sum(
-                not isinstance(hook, BasePruningMethod)
-                for table in _HOOK_TABLES
-                for hook in vars(owner)[table].values()
-            )
+            name: sum(_must_stay(hook) for table in _HOOK_TABLES for hook in vars(owner)[table].values())
             for name, owner in self._owners.items()
             if isinstance(owner, nn.Module)
         }
@@ -260,6 +256,11 @@ def _is_cache(owner: Any, name: str) -> bool:
         return True
     is_private = name.startswith("_") and not isinstance(vars(owner)[name], int | float | str | Tensor)
     return is_private and type(owner).__module__.startswith(("torch.nn.", "transformers.", "peft."))
+
+
+def _must_stay(hook: Any) -> bool:
+    """Pruning's hooks are restored, and Transformers adds its own whenever it first needs a layer's output."""
+    return not (isinstance(hook, BasePruningMethod) or str(getattr(hook, "__module__", "")).startswith("transformers."))
 
 
 def _may_carry_over(place: _Place) -> bool:
