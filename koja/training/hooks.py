@@ -36,9 +36,8 @@ def user_callbacks(trainer: Trainer) -> list[Callback]:
 
 def has_user_hook(trainer: Trainer, *names: str) -> bool:
     """Say whether the module or one of the user's callbacks overrides any of these hooks."""
-    return any(
-        _overrides(owner, name) for owner in (trainer.lightning_module, *user_callbacks(trainer)) for name in names
-    )
+    owners: list[LightningModule | Callback] = [trainer.lightning_module, *user_callbacks(trainer)]
+    return any(_overrides(owner, name) for owner in owners for name in names)
 
 
 def _overrides(owner: LightningModule | Callback, name: str) -> bool:

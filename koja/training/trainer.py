@@ -57,6 +57,10 @@ class _KojaTrainer(Trainer):
             self._pause = pause
             raise _TunerExitException from None
 
+    def _run_sanity_check(self) -> None:
+        super()._run_sanity_check()
+        self.runner.metrics.visible.clear()
+
     @property
     def estimated_stepping_batches(self) -> int:
         if self.state.fn == TrainerFn.FITTING:

@@ -35,7 +35,7 @@ class _WithoutEpochs(koja.Schedule):
 
 
 class Interrupter(Callback):
-    """Sends this process SIGTERM in the step that STOP_AT names as epoch:batch_idx, or another signal named after it."""
+    """Sends this process a signal in the step that STOP_AT names, as in '2:1' for SIGTERM or '2:1 SIGKILL'."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         place, _, name = os.environ.get("STOP_AT", "").partition(" ")

@@ -54,8 +54,6 @@ class EvaluationLoop(_EvaluationLoop):
         metrics.collect(metrics.validation)
         values = metrics.close(metrics.validation)
         self._on_evaluation_model_train()
-        if trainer.sanity_checking:
-            metrics.visible.clear()
         return [values]
 
     def _run_batch(self, step: Step, dataloader_idx: int | None) -> None:
