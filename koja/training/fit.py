@@ -75,8 +75,8 @@ def fit(
     saved = None if resumed is None else resumed.training
     if resumed is not None and saved is None and not type(model.module).__module__.startswith("koja."):
         log.warning("%s", _FROM_ONE_LONG_EPOCH)
-    keeper = StateKeeper(attempt.config, runner, saved, has_new_budget=has_new_budget)
     pretrained = LeaveOutPretrained(model.module, None if resumed is None else resumed.pretrained)
+    keeper = StateKeeper(attempt.config, runner, saved, lambda: pretrained.left_out, has_new_budget=has_new_budget)
     state = RunState(
         **asdict(attempt.identity),
         config=attempt.config,

@@ -287,6 +287,9 @@ class Pretrained(Plain):
 class MovesItsPretrainedLayer(Pretrained):
     """Changes frozen weights without an optimiser, as a momentum teacher does."""
 
+    def on_fit_start(self):
+        self.backbone[0].weight.data[:2] = self.head.weight.data[:, :4]
+
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.backbone[0].weight.data *= 0.99
 

@@ -31,7 +31,8 @@ class LeaveOutPretrained(Callback):
 
     def __init__(self, module: LightningModule, stored_digest: str | None) -> None:
         self.weights: dict[str, Tensor] = {**frozen_weights(module)}
-        self._left_out = set(self.weights)
+        self.left_out = set(self.weights)
+        """The names of those weights that the checkpoint, if one is loaded, does not hold."""
         self._samples = {name: _sample(weight) for name, weight in self.weights.items()}
         raw = [weight.detach().cpu().reshape(-1).view(torch.uint8).numpy() for weight in self.weights.values()]
         self.digest = digest(*raw) if raw else None
@@ -41,14 +42,14 @@ class LeaveOutPretrained(Callback):
             module.register_load_state_dict_pre_hook(self._supply)
 
     def _supply(self, module: nn.Module, state: dict[str, Any], *_: Any) -> None:
-        self._left_out = self.weights.keys() - state.keys()
-        state |= {name: self.weights[name] for name in self._left_out}
+        self.left_out = self.weights.keys() - state.keys()
+        state |= {name: self.weights[name] for name in self.left_out}
         # WeightAveraging loads the average of every weight first, and only then the trained ones.
-        self.weights |= {name: weight.clone() for name, weight in self.weights.items() if name not in self._left_out}
+        self.weights |= {name: weight.clone() for name, weight in self.weights.items() if name not in self.left_out}
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         # Under FSDP these are other objects by now, and the first ones would keep whole copies alive.
-        self.weights = {name: weight for name, weight in frozen_weights(module).items() if name in self._left_out}
+        self.weights = {name: weight for name, weight in frozen_weights(module).items() if name in self.left_out}
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Optimizer) -> None:
         """Never again leave out a weight that has been trained, even if it is frozen again later."""

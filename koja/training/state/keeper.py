@@ -1,7 +1,7 @@
 """Gathers the state that Lightning's checkpoint lacks, and puts it back once the start hooks have run."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,6 @@ from koja.config.stages import Config
 from koja.errors import InputError
 from koja.runs.checkpoint_format import TrainingState, fold_masks
 from koja.runs.trust import foreign_packages
-from koja.training.callbacks.pretrained import frozen_weights
 from koja.training.checks import EXPORT_ADVICE
 from koja.training.hooks import has_user_hook, user_callbacks
 from koja.training.state import lightning_callbacks
@@ -28,12 +27,20 @@ class StateKeeper(Callback):
 
     Args:
         saved: The state that the checkpoint holds. It is None in a new run, and in one stored by koja 0.1.
+        left_out: This names the frozen pretrained weights that the checkpoint does not hold.
     """
 
     def __init__(
-        self, config: Config, runner: MicroBatchRunner, saved: TrainingState | None, *, has_new_budget: bool
+        self,
+        config: Config,
+        runner: MicroBatchRunner,
+        saved: TrainingState | None,
+        left_out: Callable[[], set[str]],
+        *,
+        has_new_budget: bool,
     ) -> None:
         self.config, self.runner, self.saved, self.has_new_budget = config, runner, saved, has_new_budget
+        self._left_out = left_out
         self.data_settings = DataSettings(runner.stage.data, {} if saved is None else saved["data_settings"])
         self.depends_on_validation = saved is not None and saved["depends_on_validation"]
         self.validates_every_epoch = saved is not None and saved["validates_every_epoch"]
@@ -175,7 +182,7 @@ class StateKeeper(Callback):
         return {path: place for path, place in pruned.items() if path not in self._pruned_from_the_start}
 
     def _tensors(self) -> dict[str, Tensor]:
-        frozen, state = frozen_weights(self.module), self.module.state_dict()
+        frozen, state = self._left_out(), self.module.state_dict()
         return {
             name: local_shard(value)
             for name, value in state.items()
