@@ -35,7 +35,7 @@ class _WithoutEpochs(koja.Schedule):
 
 
 class Interrupter(Callback):
-    """Sends this process SIGTERM in the step that STOP_AT names as epoch:batch_idx, or another signal named after it."""
+    """Sends this process a signal in the step that STOP_AT names, as in '2:1' for SIGTERM or '2:1 SIGKILL'."""
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         place, _, name = os.environ.get("STOP_AT", "").partition(" ")
@@ -286,6 +286,9 @@ class Pretrained(Plain):
 
 class MovesItsPretrainedLayer(Pretrained):
     """Changes frozen weights without an optimiser, as a momentum teacher does."""
+
+    def on_fit_start(self):
+        self.backbone[0].weight.data[:2] = self.head.weight.data[:, :4]
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.backbone[0].weight.data *= 0.99
