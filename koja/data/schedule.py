@@ -64,6 +64,10 @@ class EpochSchedule(Schedule):
         epoch, batch = divmod(step, self.steps_per_epoch)
         return epoch * min(self.ticks_per_epoch, self.steps_per_epoch * self.batch_size) + batch * self.batch_size
 
+    def forget_order(self) -> None:
+        """Draw the epoch's order again, because something that it depends on has changed."""
+        self._latest_order = {}
+
     def without_short_batch(self) -> Self:
         if self.ticks_per_epoch < self.batch_size:
             raise InputError(f"There are {self.ticks_per_epoch} records, too few for one batch. Lower data.batch_size.")

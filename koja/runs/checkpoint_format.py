@@ -41,7 +41,10 @@ class TrainingState(TypedDict):
     """The state of training that Lightning's own part of a checkpoint leaves out."""
 
     attributes: dict[str, Attribute]
-    data_settings: dict[str, Any]
+    data_changes: list[tuple[str, str, Any]]
+    """The owner's path, the name and the encoded value of each attribute that training changed in the data."""
+    replaced: list[str]
+    """The names of the weights that a hook replaced by new ones, which the optimisers' first groups do not hold."""
     metrics: dict[str, Any]
     """The sums of what has been logged in this epoch, and the values that callbacks can see."""
     groups: list[list[list[str]]]

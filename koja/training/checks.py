@@ -1,6 +1,7 @@
 """Refuses, before the first step, the mistakes that show only once a config's classes are imported or built."""
 
 import inspect
+import logging
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -16,6 +17,11 @@ from koja.runs.model import split_state
 from koja.runs.targets import check_arguments, locate
 from koja.training.unified_package import adopt_class, adopt_imported
 
+log = logging.getLogger(__name__)
+_OWN_LOADER = (
+    "{}.train_dataloader is not used, because batches come from the data config. To train on its dataset, name that "
+    "in koja.FromDatasets, or name the module's class as the datamodule of koja.FromDataModule."
+)
 _ADVICE_BY_BASE = {
     "pytorch_lightning.LightningDataModule": " Wrap it in koja.FromDataModule.",
     "torch.Dataset": " Wrap it in koja.FromDatasets.",
@@ -35,6 +41,10 @@ def check_stages(config: Config) -> None:
                 "training_step(dataloader_iter) takes batches as it likes, so a resumed run could not find its place. "
                 "Take one batch, or a koja.Step."
             )
+        if module.train_dataloader is not LightningModule.train_dataloader:
+            if data.provides is not None and expects is None:
+                raise InputError(_OWN_LOADER.format(module.__name__))
+            log.warning("%s", _OWN_LOADER.format(module.__name__))
         check_arguments(stage.values["data"], stage.key("data"))
         check_arguments(stage.values["model"], stage.key("model"))
     check_arguments(config["callbacks"], "callbacks")

@@ -1,6 +1,8 @@
 """The loop for validating and testing. Each batch is run once, by one rank, and a rank may have none."""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from pytorch_lightning.loops import _EvaluationLoop
@@ -18,6 +20,7 @@ class EvaluationLoop(_EvaluationLoop):
     def __init__(self, stock: _EvaluationLoop, runner: MicroBatchRunner) -> None:
         super().__init__(stock.trainer, stock._trainer_fn, stock._stage, False, stock.inference_mode)
         self.runner = runner
+        self.around_hooks: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def setup_data(self) -> None:
         if self._combined_loader is None:
@@ -37,7 +40,8 @@ class EvaluationLoop(_EvaluationLoop):
         device = trainer.lightning_module.device
         self.batch_progress.reset_on_run()
         reseed(seed, "validation start", device=device)
-        self.on_run_start()
+        with self.around_hooks():
+            self.on_run_start()
         for place, (loader, batches) in enumerate(zip(self._combined_loader.flattened, self.max_batches, strict=True)):
             metrics.dataloader_idx = place if self.num_dataloaders > 1 else None
             for step in loader:
@@ -48,12 +52,13 @@ class EvaluationLoop(_EvaluationLoop):
         metrics.dataloader_idx = None
         metrics.collect(metrics.validation)
         reseed(seed, "validation end", device=device)
-        self._on_evaluation_epoch_end()
-        metrics.collect(metrics.validation)
-        self._on_evaluation_end()
-        metrics.collect(metrics.validation)
-        values = metrics.close(metrics.validation)
-        self._on_evaluation_model_train()
+        with self.around_hooks():
+            self._on_evaluation_epoch_end()
+            metrics.collect(metrics.validation)
+            self._on_evaluation_end()
+            metrics.collect(metrics.validation)
+            values = metrics.close(metrics.validation)
+            self._on_evaluation_model_train()
         return [values]
 
     def _run_batch(self, step: Step, dataloader_idx: int | None) -> None:

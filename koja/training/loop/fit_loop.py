@@ -4,6 +4,7 @@ Lightning's own loop guesses from those counters what a checkpoint had already d
 after all of a step's hooks, its validation and the end of its epoch. The step's number then says all there is to know.
 """
 
+import logging
 import math
 import operator
 import time
@@ -20,15 +21,18 @@ from pytorch_lightning.trainer import call
 from pytorch_lightning.utilities import CombinedLoader
 
 from koja.data.loader import TrainingLoader
+from koja.data.schedule import EpochSchedule
 from koja.data.step import Step
 from koja.errors import InputError
 from koja.seeding import reseed
 from koja.training.callbacks.intervals import Intervals
 from koja.training.callbacks.lr_schedulers import SchedulerCallback
 from koja.training.hooks import call_hook, has_user_hook, user_callbacks
+from koja.training.state.data_changes import EACH_STEP, NOW_AND_THEN
 from koja.training.state.lightning_callbacks import restart_lottery_ticket
 from koja.training.step.micro_batches import MicroBatchRunner
 
+log = logging.getLogger(__name__)
 _SKIP_REST_OF_EPOCH = -1
 _VALIDATION_HOOKS = (
     "on_validation_start",
@@ -74,7 +78,9 @@ class FitLoop(_FitLoop):
                 self._start_epoch()
                 if self._must_stop_early():
                     break
-            has_trained = self._run_step(next(self._steps))
+            step = next(self._steps)
+            with self._watching_the_data(EACH_STEP):
+                has_trained = self._run_step(step)
             intervals.agree(trainer)
             is_epoch_over = self.epoch_loop.batch_progress.is_last_batch
             validates = has_trained and intervals.is_validation_due(trainer, is_stopping=self._must_stop_early())
@@ -129,8 +135,6 @@ class FitLoop(_FitLoop):
             call._call_lightning_module_hook(trainer, "on_validation_model_zero_grad")
             values = self.epoch_loop.val_loop.run()[0]
             trainer.training = True
-        if self._has_validation_hooks:
-            self.runner.follow_module()
         return values
 
     def _start_epoch(self) -> None:
@@ -182,6 +186,8 @@ class FitLoop(_FitLoop):
         self._takes_batch_idx = "batch_idx" in self.epoch_loop._build_kwargs(OrderedDict(), None, 0)
         self._has_epoch_hooks = has_user_hook(trainer, "on_train_epoch_start", "on_train_epoch_end")
         self._has_validation_hooks = self.runner.keeps_gradients or has_user_hook(trainer, *_VALIDATION_HOOKS)
+        if self._steps_per_epoch is None and has_user_hook(trainer, "on_train_epoch_start"):
+            log.warning("This data has no epochs, so on_train_epoch_start runs only once, and current_epoch stays 0.")
         lacks_state = self._is_in_epoch and self.keeper.saved is None
         self.intervals.start(trainer)
         self._settings["check_val_every_n_epoch"] = trainer.check_val_every_n_epoch
@@ -198,7 +204,9 @@ class FitLoop(_FitLoop):
             self._schedulers.follow_budget()
         self.intervals.saver.note_infinities(module)
         self.runner.follow_module()
-        self._steps = self._loader.steps_from(self.stage.step)
+        if self._has_validation_hooks:
+            self.epoch_loop.val_loop.around_hooks = self._changing_the_set_up  # type: ignore[attr-defined]
+        self._load_afresh()
         if lacks_state:  # A checkpoint of koja 0.1 does not hold what these hooks did, such as freezing a layer.
             self._call_epoch_start_hooks()
 
@@ -234,17 +242,29 @@ class FitLoop(_FitLoop):
         next_epoch = (self.trainer.current_epoch + 1) * self._steps_per_epoch
         self.intervals.move_to(min(next_epoch, self.stage.steps))
         self.epoch_loop.batch_progress.is_last_batch = self.stage.step == next_epoch
-        self._steps = self._loader.steps_from(self.stage.step)
+        self._load_afresh()
 
     @contextmanager
     def _changing_the_set_up(self) -> Iterator[None]:
         """Wrap hooks that may freeze or prune layers, or change a setting of the data."""
-        settings = dict(self.keeper.data_settings.changed)
-        with self.keeper.data_settings.watching():
+        with self._watching_the_data(NOW_AND_THEN):
             yield
         self.runner.follow_module()
-        if settings != self.keeper.data_settings.changed:  # Workers hold a copy of the data, and have read ahead.
-            self._steps = self._loader.steps_from(self.stage.step)
+
+    @contextmanager
+    def _watching_the_data(self, max_items: int) -> Iterator[None]:
+        is_between_epochs = self.stage.step % (self._steps_per_epoch or math.inf) == 0 and max_items != EACH_STEP
+        with self.keeper.data.watching(max_items, is_between_epochs=is_between_epochs) as changed:
+            yield
+        if changed:
+            self.keeper.depends_on_validation |= self.trainer.validating
+            self._load_afresh()
+
+    def _load_afresh(self) -> None:
+        """Drop what was drawn or loaded ahead. Workers start again, since each holds a copy of the data."""
+        if isinstance(self.stage.schedule, EpochSchedule):
+            self.stage.schedule.forget_order()
+        self._steps = self._loader.steps_from(self.stage.step)
 
     def _must_stop_early(self) -> bool:
         return self.trainer.should_stop and self._can_stop_early

@@ -15,6 +15,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
+from torch.optim import Optimizer
 from torchmetrics import Metric
 
 from koja.contract import LayerOffer
@@ -22,12 +23,15 @@ from koja.distributed.collectives import gather
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 from koja.runs.checkpoint_format import Attribute
+from koja.training.checks import EXPORT_ADVICE
 from koja.training.state.encoding import Codec, Node, UnsaveableError, signature
 from koja.training.state.lightning_callbacks import attributes_saved_elsewhere
 
 log = logging.getLogger(__name__)
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MACHINERY = {*vars(LightningModule()), "log", "log_dict"} - {"training"}
+_OPTIMIZERS_OWN = {*vars(torch.optim.SGD([torch.zeros(1)])), "step", "_opt_called"}
+_CHILD = "_modules."
 _LIBRARIES = ("koja", "torch", "torchmetrics", "pytorch_lightning", "transformers", "peft", "builtins")
 """What a class of these packages keeps that cannot be saved is only a cache."""
 _DECLARING_HOOKS = ("get_extra_state", "on_save_checkpoint")
@@ -56,9 +60,15 @@ class UndeclaredState:
 
     def __init__(self, trainer: Trainer, callbacks: list[Callback], packages: Collection[str], ranks: Ranks) -> None:
         self.ranks = ranks
-        module = trainer.lightning_module
+        self._module = module = trainer.lightning_module
         self._owners: dict[str, Any] = dict(module.named_modules(prefix="model"))
+        self._children = {name: _kinds_of_children(layer) for name, layer in self._owners.items()}
         self._owners |= {f"callbacks.{place}.{type(owner).__name__}": owner for place, owner in enumerate(callbacks)}
+        self._owners |= {
+            f"optimizers.{place}.{type(owner).__name__}": owner
+            for place, owner in enumerate(trainer.optimizers)
+            if _users_classes(owner)
+        }
         shared = self._owners | dict(module.named_parameters("weights"))
         shared |= {
             f"buffers.{name}": value
@@ -93,7 +103,8 @@ class UndeclaredState:
 
     def capture(self) -> dict[str, Attribute]:
         """Encode every attribute that has changed, and refuse one that cannot be saved. All ranks must call this."""
-        places, nodes, complaints = self._places(), {}, self._new_hooks()
+        places, nodes = self._places(), {}
+        complaints = self._new_hooks() + _new_layers_with_weights(places)
         for key in places.keys() | self._baseline.keys():
             try:
                 nodes[key] = self._encode(places[key]) if key in places else _DELETED
@@ -124,7 +135,9 @@ class UndeclaredState:
             owner, _, name = key.rpartition(":")
             if key not in places and owner not in self._owners:
                 continue
-            place = places.get(key) or _Place(self._owners[owner], vars(self._owners[owner]), name)
+            holder = vars(self._owners[owner]) if key not in places else {}
+            holder = holder.get("_modules", {}) if name.startswith(_CHILD) else holder
+            place = places.get(key) or _Place(self._owners[owner], holder, name.removeprefix(_CHILD))
             try:
                 if len(nodes) == self.ranks.size:
                     self._assign(place, nodes[self.ranks.rank])
@@ -169,16 +182,22 @@ class UndeclaredState:
                 place.holder[name] = parts[0]
 
     def _places(self) -> dict[str, _Place]:
+        self._follow_replaced_layers()
+        self._codec.find_weights(self._module)
         places = {}
         for prefix, owner in self._owners.items():
-            skipped = _MACHINERY | {*LayerOffer.of(owner).transient_attributes, *attributes_saved_elsewhere(owner)}
+            skipped = {*LayerOffer.of(owner).transient_attributes, *attributes_saved_elsewhere(owner)}
+            skipped |= _OPTIMIZERS_OWN if isinstance(owner, Optimizer) else _MACHINERY
             found = [_Place(owner, vars(owner), name) for name in vars(owner) if not _is_cache(owner, name)]
             for kind in _users_classes(owner):  # A list that belongs to the class may be used as state too.
                 shared = {
                     name: value for name, value in vars(kind).items() if isinstance(value, list | dict | set | deque)
                 }
                 found += [_Place(owner, shared, name) for name in shared.keys() - vars(owner).keys()]
-            if isinstance(owner, nn.Module):
+            if prefix in self._children:
+                kinds = self._children[prefix].items() ^ _kinds_of_children(owner).items()
+                for name in {name for name, _ in kinds} - skipped:
+                    places[f"{prefix}:{_CHILD}{name}"] = _Place(owner, owner._modules, name)
                 found += [_Place(owner, owner._buffers, name) for name in owner._non_persistent_buffers_set]
                 for name in (flags := _TrainableFlags(owner)):
                     places[f"{prefix}:{name.removesuffix('_orig')}.requires_grad"] = _Place(owner, flags, name)
@@ -189,9 +208,19 @@ class UndeclaredState:
             }
         return places
 
+    def _follow_replaced_layers(self) -> None:
+        """Let a new layer stand for the one of its name and class. A layer of another class is saved as a whole."""
+        for name, layer in self._module.named_modules(prefix="model"):
+            if type(self._owners.get(name)) is type(layer):
+                self._owners[name] = layer
+
     def _hook_counts(self) -> dict[str, int]:
         return {
             name: sum(_must_stay(hook) for table in _HOOK_TABLES for hook in vars(owner)[table].values())
+            + sum(
+                len(weight._backward_hooks or ()) + len(weight._post_accumulate_grad_hooks or ())
+                for weight in owner.parameters(recurse=False)
+            )
             for name, owner in self._owners.items()
             if isinstance(owner, nn.Module)
         }
@@ -227,7 +256,7 @@ class UndeclaredState:
             f"need it, give {kind.__name__} the attribute transient_attributes = [{place.name!r}]."
         )
         hooks = (*_DECLARING_HOOKS, *(["state_dict"] if isinstance(place.owner, Callback) else []))
-        if not any(name in vars(base) for name in hooks for base in classes):
+        if not (isinstance(place.owner, Optimizer) or any(name in vars(base) for name in hooks for base in classes)):
             return [problem]
         if key not in self._warned:  # The owner saves some state itself, which may well cover this attribute.
             self._warned.add(key)
@@ -238,7 +267,20 @@ class UndeclaredState:
 def describe(key: str) -> str:
     """Name an attribute as its user would, such as `model.encoder.calls`."""
     owner, _, name = key.rpartition(":")
-    return f"{owner.split('.', 2)[2] if owner.startswith('callbacks.') else owner}.{name}"
+    return f"{owner.split('.', 2)[2] if not owner.startswith('model') else owner}.{name.removeprefix(_CHILD)}"
+
+
+def _new_layers_with_weights(places: dict[str, _Place]) -> list[str]:
+    layers = {key: place.holder.get(place.name) for key, place in places.items() if _CHILD in key}
+    return [
+        f"{describe(key)} became a {type(layer).__name__} during training. {EXPORT_ADVICE}"
+        for key, layer in layers.items()
+        if layer is not None and layer.state_dict()
+    ]
+
+
+def _kinds_of_children(layer: nn.Module) -> dict[str, type]:
+    return {name: type(child) for name, child in layer._modules.items()}
 
 
 def _differing(before: dict[str, bytes], after: dict[str, bytes]) -> set[str]:

@@ -26,10 +26,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from pytorch_lightning import LightningDataModule, Trainer
+from pytorch_lightning import LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.loggers import Logger
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
+from torchmetrics import Metric
 
 from koja.data.step import Step
 from koja.training.step.side_effects import local_shard
@@ -82,7 +83,14 @@ class Codec:
         self._packages = tuple(f"{name}." for name in (*packages, *_HARMLESS_PACKAGES))
         self._shared = {id(value) for value in shared.values()}
         self._originals = dict(shared)
+        self._weights: dict[str, Tensor] = {}
+        self._weight_names: dict[Any, str] = {}
         self._paths = {id(value): name for name, value in shared.items()}
+
+    def find_weights(self, module: nn.Module) -> None:
+        """Note where the weights and buffers lie now, so that a tensor which shares their memory goes on doing so."""
+        self._weights = {name: value for name, value in module.state_dict().items() if _address(value)}
+        self._weight_names = {_address(value): name for name, value in self._weights.items()}
 
     def encode(self, value: Any, path: str | None = None) -> Node:
         """Encode a value. With a `path`, the objects in it become originals, and nothing is refused."""
@@ -112,6 +120,10 @@ class Codec:
             except _ResourceError:
                 if in_library or isinstance(value, _CONTAINERS):
                     raise
+            except UnsaveableError:  # The user knows a library's object, and not the parts within it.
+                if isinstance(value, _CONTAINERS) or self._is_trusted(kind):
+                    raise
+                raise UnsaveableError(kind.__name__) from None
         if origin is None:
             raise UnsaveableError(kind.__name__)
         if isinstance(value, Iterator) and not isinstance(value, io.IOBase) and path is None:
@@ -124,6 +136,8 @@ class Codec:
         if isinstance(value, Tensor):
             if value.is_meta or value.layout != torch.strided:
                 return None
+            if not value.requires_grad and (name := self._weight_names.get(_address(value))):
+                return "weight", name
             data = local_shard(value.detach()).to("cpu", copy=True)
             return "tensor", (data, not value.is_cpu, value.is_leaf and value.requires_grad, kind is nn.Parameter)
         if isinstance(value, np.ndarray | np.generic):
@@ -152,6 +166,10 @@ class Codec:
         if isinstance(value, (*_RESOURCES, Iterator)) or not (slots or hasattr(value, "__dict__")):
             return None
         attributes = {name: getattr(value, name) for name in slots if name[:2] != "__"} | getattr(value, "__dict__", {})
+        if not is_original:  # These stand in for methods, and are made again if they are needed.
+            remade = ("update", "compute", "_update_signature") if isinstance(value, Metric) else ()
+            remade += ("log",) if isinstance(value, LightningModule) else ()
+            attributes = {name: item for name, item in attributes.items() if name not in remade}
         is_library = not (self._is_trusted(kind) or isinstance(value, nn.Module))
         return "object", (_name_of(kind), {name: child(item, name, is_library) for name, item in attributes.items()})
 
@@ -167,6 +185,8 @@ class Codec:
                 return next(parse for owner, (_, parse) in _TEXTUAL.items() if owner.__name__ == content[0])(content[1])
             case "tensor":
                 return self._decode_tensor(live, *content)
+            case "weight" if content in self._weights:
+                return self._weights[content]
             case "array":
                 return _decode_array(live, *content)
             case "generator":
@@ -183,6 +203,8 @@ class Codec:
                     del vars(value)[name]
                 for name, item in content[1].items():
                     object.__setattr__(value, name, self.decode(item))
+                if isinstance(value, Metric) and value is not live:
+                    value.__setstate__({})
                 return value
         raise UnsaveableError(str(origin))
 
@@ -289,6 +311,12 @@ def _decode_array(live: Any, data: Tensor, dtype: str, shape: tuple[int, ...], i
         live[...] = array
         return live
     return array[()] if is_scalar else array
+
+
+def _address(value: Any) -> tuple[Any, ...] | None:
+    if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
+        return None
+    return value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
 
 
 def _blank(kind: type) -> Any:

@@ -1,6 +1,5 @@
 """Gathers the state that Lightning's checkpoint lacks, and puts it back once the start hooks have run."""
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +16,8 @@ from koja.training.checks import EXPORT_ADVICE
 from koja.training.hooks import has_user_hook, user_callbacks
 from koja.training.state import lightning_callbacks
 from koja.training.state.attributes import UndeclaredState, describe
-from koja.training.state.data_settings import DataSettings
+from koja.training.state.data_changes import DataChanges
+from koja.training.state.optimizers import OptimizerState
 from koja.training.step.micro_batches import MicroBatchRunner
 from koja.training.step.side_effects import local_shard
 
@@ -41,7 +41,6 @@ class StateKeeper(Callback):
     ) -> None:
         self.config, self.runner, self.saved, self.has_new_budget = config, runner, saved, has_new_budget
         self._left_out = left_out
-        self.data_settings = DataSettings(runner.stage.data, {} if saved is None else saved["data_settings"])
         self.depends_on_validation = saved is not None and saved["depends_on_validation"]
         self.validates_every_epoch = saved is not None and saved["validates_every_epoch"]
         self._weights: dict[str, Tensor] = {}
@@ -52,49 +51,39 @@ class StateKeeper(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         callbacks = user_callbacks(trainer)
-        packages = foreign_packages(self.config) - {"torch", "pytorch_lightning", "lightning", "transformers"}
-        self.attributes = UndeclaredState(trainer, callbacks, packages, self.runner.ranks)
+        self._packages = foreign_packages(self.config) - {"torch", "pytorch_lightning", "lightning", "transformers"}
+        self.attributes = UndeclaredState(trainer, callbacks, self._packages, self.runner.ranks)
+        self.optimizers = OptimizerState(trainer)
         self._names = self._tensor_names()
         self.runner.watch_first_pass = self._refusing_carried_state
         if self.saved is not None and has_user_hook(trainer, "on_fit_start", "on_train_start"):
             self._weights = {name: tensor.to("cpu", copy=True) for name, tensor in self._tensors().items()}
 
     def regroup_optimizers(self) -> None:
-        """Give the optimisers the parameter groups that they had when they were saved, so that their state loads."""
-        weights = dict(self.module.named_parameters())
-        for optimizer, groups in zip(
-            self.trainer.optimizers, [] if self.saved is None else self.saved["groups"], strict=False
-        ):
-            for names in groups[len(optimizer.param_groups) :]:
-                optimizer.add_param_group({"params": [weights[name] for name in names]})
+        if self.saved is not None:
+            self.optimizers.regroup(self.saved["replaced"], self.saved["groups"])
 
     @contextmanager
     def starting(self) -> Iterator[None]:
         """Wrap on_train_start in this."""
-        optimizers, schedulers = self.trainer.optimizers, self._schedulers()
-        groups = [[dict(group) for group in optimizer.param_groups] for optimizer in optimizers]
-        scheduler_states = [copy.copy(scheduler.state_dict()) for scheduler in schedulers]
-        yield
+        with self.optimizers.starting(is_resumed=self.saved is not None):
+            yield
         self.attributes.mark_started()
+        self.data = DataChanges(self.runner.stage.data, self.module, self._packages)
+        self.runner.follow_module()
         if (saved := self.saved) is not None:
             for name, tensor in self._tensors().items():
                 if name in self._weights:
                     tensor.copy_(self._weights.pop(name))
-            for optimizer, restored in zip(optimizers, groups, strict=True):
-                for group, values in zip(optimizer.param_groups, restored, strict=False):
-                    group.update(values)
-            for scheduler, state in zip(schedulers, scheduler_states, strict=True):
-                scheduler.load_state_dict(state)
             lightning_callbacks.prune_again(self.module, saved["pruned"])
             self.attributes.restore(saved["attributes"], has_new_budget=self.has_new_budget)
-            self.data_settings.restore()
+            self.data.restore(saved["data_changes"])
             self.runner.metrics.load_state(saved["metrics"])
             for place, gradient in saved["gradients"].items():
                 self.runner.parameters[place].grad = gradient.to(self.module.device, copy=True)
             self.trainer.should_stop = saved["should_stop"]
             self.saved = None  # It may be large.
         lightning_callbacks.restart_weight_averaging(self.trainer)
-        self._optimizers, self._known_schedulers = list(self.trainer.optimizers), self._schedulers()
 
     @contextmanager
     def validating(self) -> Iterator[None]:
@@ -102,27 +91,24 @@ class StateKeeper(Callback):
         if self.depends_on_validation:
             yield
             return
-        rates, has_gradients = self._rates(), self.runner.keeps_gradients and bool(self._gradients())
+        rates, has_gradients = self.optimizers.rates(), self.runner.keeps_gradients and bool(self._gradients())
         with self.attributes.watching() as changed:
             yield
-        self.depends_on_validation = (
-            bool(changed) or has_gradients or rates != self._rates() or self.trainer.should_stop
+        self.depends_on_validation |= (
+            bool(changed) or has_gradients or rates != self.optimizers.rates() or self.trainer.should_stop
         )
 
     def capture(self) -> TrainingState:
         """Return the state for a checkpoint, and refuse what cannot be saved. All ranks must call this."""
         self._refuse_new_layers()
-        self._refuse_replaced_optimizers()
-        names = {weight: name.removesuffix("_orig") for name, weight in self.module.named_parameters()}
+        self.optimizers.refuse_new_ones()
         pruned = self._pruned_in_training()
         return TrainingState(
             attributes=self.attributes.capture(),
-            data_settings=self.data_settings.changed,
+            data_changes=self.data.capture(),
+            replaced=self.optimizers.replaced_weights(),
             metrics=self.runner.metrics.state(),
-            groups=[
-                [[names.get(weight, "") for weight in group["params"]] for group in optimizer.param_groups]
-                for optimizer in self.trainer.optimizers
-            ],
+            groups=self.optimizers.groups(),
             gradients=self._gradients() if self.runner.keeps_gradients else {},
             pruned={
                 path: (getattr(layer, f"{name}_orig").detach(), getattr(layer, f"{name}_mask"))
@@ -166,17 +152,6 @@ class StateKeeper(Callback):
         masked = {f"{name}_{part}" for name in pruned for part in ("orig", "mask")}
         return self.module.state_dict().keys() - masked | pruned.keys()
 
-    def _refuse_replaced_optimizers(self) -> None:
-        new = [item for item in self.trainer.optimizers if item not in self._optimizers]
-        new += [
-            item for item in self._schedulers() if item not in self._known_schedulers and type(item).__name__ != "SWALR"
-        ]
-        if new:
-            raise InputError(
-                f"A new {type(new[0]).__name__} was given to the trainer during training, and a resumed run would not "
-                "have it. Make every optimiser and scheduler in configure_optimizers."
-            )
-
     def _pruned_in_training(self) -> dict[str, Any]:
         pruned = lightning_callbacks.pruned_tensors(self.module)
         return {path: place for path, place in pruned.items() if path not in self._pruned_from_the_start}
@@ -191,14 +166,3 @@ class StateKeeper(Callback):
 
     def _gradients(self) -> dict[int, Tensor]:
         return {place: weight.grad for place, weight in enumerate(self.runner.parameters) if weight.grad is not None}
-
-    def _rates(self) -> list[Any]:
-        return [
-            float(group["lr"])
-            for optimizer in self.trainer.optimizers
-            for group in optimizer.param_groups
-            if "lr" in group
-        ]
-
-    def _schedulers(self) -> list[Any]:
-        return [config.scheduler for config in self.trainer.lr_scheduler_configs]

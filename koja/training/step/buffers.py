@@ -40,7 +40,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 class BufferMerge:
     def __init__(self, module: nn.Module, *, bitwise: bool) -> None:
         self.bitwise = bitwise
-        self.layers = dict(module.named_modules())
+        self.module = module
         self.rules: dict[Key, str | None] = {}
         self.find_buffers()
         self._start: dict[Key, Tensor] = {}
@@ -50,6 +50,7 @@ class BufferMerge:
         self._is_first = True
 
     def find_buffers(self) -> None:
+        self.layers = dict(self.module.named_modules())
         known, self.rules = self.rules, {}
         self.norms: dict[str, Any] = {}
         for name, layer in self.layers.items():
@@ -63,8 +64,12 @@ class BufferMerge:
                 self.rules[name, buffer] = known.get((name, buffer)) or self._declared_rule(name, buffer)
 
     @contextmanager
-    def diverted(self) -> Iterator[None]:
+    def diverted(self, *, is_needed: bool) -> Iterator[None]:
         """Wrap a step's micro-batches in this, to keep their changes apart until `reduce` merges them."""
+        if not is_needed:  # A lone micro-batch changes the buffers itself, as it does in stock Lightning.
+            self._start, self._changes = {}, []
+            yield
+            return
         self._start = {key: self._get(key).detach().clone() for key in sorted(self.rules) if self._get(key) is not None}
         self._versions = {key: (self._get(key), self._get(key)._version) for key in self._start}
         self._changes = []

@@ -90,7 +90,15 @@ class MicroBatchRunner:
         self._watch = SideEffectWatch(module, strict=self.bitwise or self.ranks.size > 1)
 
     def follow_module(self) -> None:
-        """Look at the layers again, after hooks that may have frozen or pruned some."""
+        """Look at the layers and the optimisers again, after hooks that may have frozen, pruned or replaced some."""
+        known = set(self.parameters)
+        for optimizer in self.module.trainer.optimizers:
+            for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+                if weight not in known and self.is_sharded:
+                    raise InputError("Under fsdp, every tensor of an optimiser must be a parameter of the module.")
+                if weight not in known:  # An optimiser may train a tensor that the module does not list.
+                    known.add(weight)
+                    self.parameters.append(weight)
         self._buffers.find_buffers()
         self._watch.find_tensors()
 
@@ -109,7 +117,7 @@ class MicroBatchRunner:
         earlier = take_gradients(self.parameters)
         watching, self.watch_first_pass = self.watch_first_pass, nullcontext
         self._watch.begin()
-        with watching(), self._buffers.diverted():
+        with watching(), self._merging_buffers(step):
             for micro in step.share:
                 self._current = step, micro
                 with self.prepared(step, micro, "train", step.index, self._passes) as batch:
@@ -131,9 +139,8 @@ class MicroBatchRunner:
         if len(step.share) != 1:
             _refuse_stock_manual(self.module, step.records, self.ranks.size)
         self._passes, self._current = 1, (step, micro := step.share[0])
-        is_alone = self.ranks.size == 1 and not self.bitwise  # There is then nothing to merge.
         watching, self.watch_first_pass = self.watch_first_pass, nullcontext
-        with watching(), nullcontext() if is_alone else self._buffers.diverted():
+        with watching(), self._merging_buffers(step):
             with self.prepared(step, micro, "train", step.index, self._passes) as batch:
                 yield batch
             self._buffers.end_micro_batch(counts=micro.records > 0)
@@ -142,6 +149,9 @@ class MicroBatchRunner:
         self._buffers.reduce(buffers, self.module.device)
         self.metrics.reduce(logged)
         reseed(self.stage.seed, "after", step.index, self._passes, device=self.module.device)
+
+    def _merging_buffers(self, step: Step) -> AbstractContextManager[None]:
+        return self._buffers.diverted(is_needed=self.bitwise or self.ranks.size > 1 or len(step.share) > 1)
 
     @contextmanager
     def summing_at_once(self) -> Iterator[None]:

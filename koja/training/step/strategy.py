@@ -39,8 +39,12 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
         outputs = []
         # 1. Take this rank's micro-batches one by one.
         for batch in step.micro_batches():
-            # 2. Run the forward pass.
+            # 2. Run the forward pass. As in Lightning, gradients that it leaves behind are dropped.
+            summed = {} if runner.keeps_gradients or not outputs else take_gradients(runner.parameters)
             outputs.append(output := super().training_step(batch, *rest))
+            if not runner.keeps_gradients:
+                take_gradients(runner.parameters)
+                give_gradients(runner.parameters, summed)
             loss, weight = self._loss_and_weight(output)
             # 3. Run the backward pass.
             if loss is not None and not self.lightning_module.trainer.fit_loop._skip_backward:
