@@ -84,6 +84,12 @@ def in_pairs(calls):
     return zip(stock, found, strict=True)
 
 
+def is_amid_batches(call):
+    """Logged values show only once all of a step's micro-batches, or all of a validation's batches, have run."""
+    is_validating = call["view"]["trainer.state.stage"] in ("sanity_check", "validate")
+    return call["hook"] in BACKWARD or (is_validating and ("batch" in call["hook"] or call["hook"].endswith("_step")))
+
+
 def test_hooks_come_in_stocks_order_but_for_zeroing_after_the_backward_passes(calls):
     stock, found = (" ".join(call["hook"] for call in side if call["hook"] not in SAVING) for side in calls)
     assert found.split() == stock.replace(" ".join(ZEROING + BACKWARD), " ".join(BACKWARD + ZEROING)).split()
@@ -100,8 +106,8 @@ def test_hooks_see_stocks_properties(calls):
             NOT_IN_A_TEST if stock["view"]["trainer.state.fn"] == "test" else set()
         )
         for name, expected in stock["view"].items():
-            if last_part(name) in METRICS and stock["hook"] in BACKWARD:
-                continue  # A step's values show only once all of its micro-batches have run.
+            if last_part(name) in METRICS and is_amid_batches(stock):
+                continue
             if last_part(name) in METRICS:
                 assert found["view"][name].items() >= expected.items(), (stock["hook"], name)
             elif last_part(name) not in differing:
