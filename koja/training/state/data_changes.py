@@ -58,8 +58,8 @@ class DataChanges:
         for path, name in changed:
             if isinstance(self._owners[path].instance, Sampler) and not is_between_epochs:
                 raise InputError(
-                    f"{path}.{name} changes in the middle of an epoch, so a resumed run would draw another order for "
-                    "that epoch. Keep the new values in the module, and give them to the sampler in on_train_epoch_end."
+                    f"{self._describe(path, name)} changes within an epoch, so a resumed run would draw another order "
+                    "for it. Keep the new values in the module, and give them to the sampler in on_train_epoch_end."
                 )
         if changed:
             self._changed.update(changed)
@@ -73,12 +73,13 @@ class DataChanges:
                 nodes.append((path, name, self._encode((path, name), vars(self._owners[path].instance).get(name))))
             except UnsaveableError as error:
                 raise InputError(
-                    f"{path}.{name} is given a new {error} during training, which koja cannot save. Change only "
+                    f"{self._describe(path, name)} is given a new {error}, which koja cannot save. Change only "
                     f"numbers, tensors and containers there, and have the dataset act on them. {_ADVICE}"
                 ) from None
-        first, *others = gather([{f"{path}.{name}": signature(node) for path, name, node in nodes}])
+        first, *others = gather([{(path, name): signature(node) for path, name, node in nodes}])
         if uneven := [key for other in others for key in first | other if first.get(key) != other.get(key)]:
-            raise InputError(f"Each rank gives {min(uneven)} another value. Give it one value on all ranks. {_ADVICE}")
+            attribute = self._describe(*min(uneven))
+            raise InputError(f"Each rank gives {attribute} another value. Give it one value on all ranks. {_ADVICE}")
         return nodes
 
     def restore(self, nodes: list[tuple[str, str, Node]]) -> None:
@@ -89,6 +90,9 @@ class DataChanges:
                 vars(self._owners[path].instance)[name] = self._codec.decode(node)
                 self._changed.add((path, name))
                 self._owners |= self._find_owners()
+
+    def _describe(self, path: str, name: str) -> str:
+        return f"{type(self._owners[path].instance).__name__ if path in self._owners else path}.{name}"
 
     def _encode(self, key: tuple[str, str], value: Any) -> Node:
         return self._codec.encode(value, ".".join(key) if value is self._at_start.get(key) else None)

@@ -59,6 +59,8 @@ _NOT_LOOKED_INTO = (
     type, types.ModuleType, types.FunctionType, types.MethodType, Trainer, Logger, LightningDataModule, Dataset,
     DataLoader, logging.Logger,
 )  # fmt: skip
+_REMADE = {Metric: ("update", "compute", "_update_signature"), LightningModule: ("log",)}
+"""These attributes stand in for methods. A copy of their owner makes them again, or does without."""
 _HARMLESS_PACKAGES = ("torch.nn", "torch.optim", "torch.distributions", "torchmetrics", "types", "argparse")
 
 
@@ -166,10 +168,8 @@ class Codec:
         if isinstance(value, (*_RESOURCES, Iterator)) or not (slots or hasattr(value, "__dict__")):
             return None
         attributes = {name: getattr(value, name) for name in slots if name[:2] != "__"} | getattr(value, "__dict__", {})
-        if not is_original:  # These stand in for methods, and are made again if they are needed.
-            remade = ("update", "compute", "_update_signature") if isinstance(value, Metric) else ()
-            remade += ("log",) if isinstance(value, LightningModule) else ()
-            attributes = {name: item for name, item in attributes.items() if name not in remade}
+        remade = [name for owner, names in _REMADE.items() if isinstance(value, owner) for name in names]
+        attributes = {name: item for name, item in attributes.items() if is_original or name not in remade}
         is_library = not (self._is_trusted(kind) or isinstance(value, nn.Module))
         return "object", (_name_of(kind), {name: child(item, name, is_library) for name, item in attributes.items()})
 

@@ -36,7 +36,7 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
         previous = take_gradients(runner.parameters)
         if not runner.keeps_gradients:
             previous.clear()  # Lightning would zero them in a moment, and the memory is better used now.
-        outputs = []
+        outputs: list[Any] = []
         # 1. Take this rank's micro-batches one by one.
         for batch in step.micro_batches():
             # 2. Run the forward pass. As in Lightning, gradients that it leaves behind are dropped.
