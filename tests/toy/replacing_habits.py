@@ -5,7 +5,6 @@ import copy
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
-
 from toy.trainer_habits import Plain
 
 
