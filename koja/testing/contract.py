@@ -94,7 +94,7 @@ class Contract:
         frequent_saves = f"checkpoint.every_ticks={self.unbroken.summary()['ticks'] // _SAVES_PER_RUN + 1}"
         resumed = self._train("resumed", frequent_saves, fresh=True)
         _require_resumes(resumed, 3)
-        advice = "Look for state or a generator in a global variable, a closure or a file."
+        advice = "Look for state that koja does not save, as in a global variable, a closure or a file."
         _compare(self.unbroken, resumed, "Killed and resumed", advice)
 
     def check_workers(self) -> None:

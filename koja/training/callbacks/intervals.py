@@ -82,6 +82,7 @@ class Intervals(Callback):
 
     def start(self, trainer: Trainer) -> None:
         self._choose_validation(trainer)  # Only now are the schedulers known.
+        self._has_validation = trainer.enable_validation  # Lightning works this out anew each time.
         self.stops.signals.defer()
         self.writer.begin_stage(self.stage)
 
@@ -125,7 +126,7 @@ class Intervals(Callback):
         self._signal, self._is_late, self._is_save_overdue, trainer.should_stop = map(max, zip(*by_rank, strict=True))
 
     def is_validation_due(self, trainer: Trainer, *, is_stopping: bool) -> bool:
-        if not trainer.enable_validation:
+        if not self._has_validation:
             return False
         if is_stopping or self.stage.step >= self.stops.last_step:
             return True

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from pytorch_lightning import LightningModule
 from pytorch_lightning.trainer.connectors.logger_connector.fx_validator import _FxValidator
+from pytorch_lightning.trainer.states import RunningStage
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -20,6 +21,7 @@ from koja.errors import InputError
 from koja.system.devices import is_free_to_read
 from koja.training.step.aggregates import REDUCTIONS, Entry, Period, VisibleMetrics, reduce_entries
 
+_EVALUATING = (RunningStage.SANITY_CHECKING, RunningStage.VALIDATING, RunningStage.TESTING)
 _STEP_HOOKS = {name for name, rules in _FxValidator.functions.items() if rules and rules["default_on_step"]}
 
 
@@ -41,9 +43,8 @@ class MetricReducer:
         self._metrics = {name: child for name, child in module.named_modules() if isinstance(child, Metric)}
         for metric in self._metrics.values():
             metric.dist_sync_fn = metric.dist_sync_fn or _gather_state
-            metric.compute_with_cache = (
-                False  # A rank that had no batch would answer from the cache, and not take part.
-            )
+            # A rank that had no batch would answer from the cache, and not take part.
+            metric.compute_with_cache = False
             self._record_updates(metric)
         module.log = self.log  # type: ignore[method-assign, assignment]
 
@@ -206,7 +207,7 @@ class MetricReducer:
         raise InputError(f"self.log({logged_as!r}): a torchmetrics object must be an attribute of the module.")
 
     def _is_validating(self) -> bool:
-        return self._module.trainer.evaluating or self._module.trainer.sanity_checking
+        return self._module.trainer.state.stage in _EVALUATING
 
 
 def _as_scalar(value: Any, name: str) -> Tensor | float | None:

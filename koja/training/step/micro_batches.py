@@ -21,7 +21,7 @@ from koja.distributed.collectives import gather
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 from koja.seeding import reseed
-from koja.training.hooks import has_user_hook
+from koja.training.hooks import call_hook, has_user_hook
 from koja.training.stage import Stage
 from koja.training.step.buffers import BufferMerge
 from koja.training.step.gradients import GradientSum, OrderedGradientSum, give_gradients, take_gradients
@@ -168,7 +168,7 @@ class MicroBatchRunner:
 
     def call_after_backward(self) -> None:
         """Call on_after_backward, which should see the whole gradient."""
-        self.module.trainer.precision_plugin.post_backward(self.losses.mean, self.module)
+        call_hook(self.module.trainer, "on_after_backward")
 
     @contextmanager
     def prepared(self, step: Step, micro: MicroBatch, *key: int | str, dataloader_idx: int = 0) -> Iterator[Any]:
