@@ -89,6 +89,9 @@ class RunContext:
     """A number or a share of the validation batches, counted over all ranks."""
     evens_out_ranks: bool = False
     """Whether every rank must run as many micro-batches as the busiest one, as FSDP requires."""
+    max_steps: int | None = None
+    limit_train_batches: int | float | None = None
+    """The number or the share of an epoch's steps that are trained on."""
 
 
 class ConstructorArguments(TypedDict, total=False):

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +116,12 @@ class Request:
 
     def _finish(self, config: Config, *, is_stored: bool) -> Config:
         choices = self.choices()
-        values = [override for override in self.overrides if override not in choices]
+        values = [
+            replace(override, key="max_epochs") if override.key == "trainer.max_epochs" else override
+            for override in self.overrides
+            if override not in choices
+        ]
+        _take_lightnings_budget(config, is_stored=is_stored)
         for override in values:
             refuse_replaced_key(override.key)
             if override.action == "set" and override.key not in config:
@@ -134,6 +139,8 @@ class Request:
                 f"Cannot resolve {error.full_key or 'the config'}: {str(error).splitlines()[0]}"
             ) from error
         config = check_resolved(resolved, "The config")
+        if isinstance(config.get("trainer"), dict):
+            config["trainer"].pop("max_epochs", None)
         config["recipe"] = config.get("recipe") or config["choices"].get("data")
         check_settings(config)
         anchor_paths(config, is_stored=is_stored)
@@ -153,9 +160,23 @@ def default_threads(config: Config, ranks_here: int, cores: int) -> int:
     return 1 if config["bitwise"] else max(1, cores // max(1, ranks_here))
 
 
+def _take_lightnings_budget(config: Config, *, is_stored: bool) -> None:
+    """Let a file's `trainer.max_epochs` or `max_steps` replace a preset's budget, and let interpolations read it."""
+    if not isinstance(trainer := config.get("trainer"), dict):
+        return
+    limits = {key: trainer[key] for key in ("max_epochs", "max_steps") if trainer.get(key) not in (None, -1)}
+    if limits and not is_stored:
+        config.update(max_ticks=None, max_epochs=limits.get("max_epochs"))
+    trainer["max_epochs"] = "${max_epochs}"
+
+
 def _let_typed_budget_win(config: Config, typed: set[str]) -> None:
     """Clear the limit that was not typed. A run stops at the first one it meets, so a preset's could override it."""
     for stage in sections(config):
         given = [key for key in BUDGET_KEYS if stage.key(key) in typed]
-        if given and isinstance(stage.values, dict):
+        is_main = stage.values is config and isinstance(config.get("trainer"), dict)
+        is_in_steps = is_main and "trainer.max_steps" in typed
+        if given and is_main and not is_in_steps:
+            config["trainer"].pop("max_steps", None)
+        if (given or is_in_steps) and isinstance(stage.values, dict):
             stage.values.update({key: None for key in BUDGET_KEYS if key not in given})

@@ -24,7 +24,8 @@ _MAY_CHANGE = (
     *(f"*data.{key}" for key in (*DataOffer.path_keys, *DataOffer.keys_that_may_change)),
     "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.strategy", "trainer.max_time",
     "trainer.enable_*", "trainer.profiler", "trainer.detect_anomaly", "trainer.num_sanity_val_steps",
-    "trainer.limit_val_batches", "trainer.check_val_every_n_epoch", "trainer.inference_mode",
+    "trainer.limit_val_batches", "trainer.check_val_every_n_epoch", "trainer.val_check_interval",
+    "trainer.inference_mode", "trainer.log_every_n_steps", "trainer.max_steps",
 )  # fmt: skip
 _FIXED_DATA_KEYS = ("_target_", "batch_size", "micro_batch_size")
 SPLIT_KEYS = tuple(f"data.{key}" for key in DataOffer.path_keys if key != "path")

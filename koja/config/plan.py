@@ -119,6 +119,7 @@ def _with_existing_run(plan: Plan) -> Plan:
     plan.refuse_changes_from(stored, run.path)
     # Another budget or another place for the data can be judged only once the data has been read.
     same_budget = all(stored.get(key) == plan.config[key] for key in BUDGET_KEYS)
+    same_budget &= stored.get("trainer", {}).get("max_steps") == plan.config["trainer"].get("max_steps")
     same_data = {**stored.get("data", {}), "num_workers": 0} == {**plan.config["data"], "num_workers": 0}
     return replace(plan, is_finished=same_budget and same_data and run.is_finished())
 

@@ -49,6 +49,10 @@ class _Trainer:
     tf32: bool | None
     num_nodes: int = _number(whole=True, at_least=1)
     check_val_every_n_epoch: int | None = _number(whole=True, at_least=1)
+    val_check_interval: float | None = _number(above=0)
+    log_every_n_steps: int | None = _number(whole=True, at_least=1)
+    limit_train_batches: float | None = _number(above=0)
+    max_steps: int | None = _number(whole=True, at_least=-1, at_most=10**15)
     min_epochs: int | None = _number(whole=True, at_least=0)
     min_steps: int | None = _number(whole=True, at_least=0)
     limit_val_batches: float | None = _number(at_least=0)
@@ -78,17 +82,12 @@ _CLOSED_SECTIONS = {"checkpoint": _Checkpoint, "validation": _Interval, "logger"
 _TRACKER_DESTINATIONS = {"wandb": "project", "mlflow": "experiment"}
 _TYPE_NAMES: dict[Any, str] = {int: "a whole number", bool: "true or false", bool | None: "true, false or null"}
 
-# These Lightning arguments count batches or epochs per device, or set up something that koja does itself.
+# These Lightning arguments count batches per device, or set up something that koja does itself.
 _REPLACED = {
-    "max_steps": "max_ticks",
-    "limit_train_batches": "max_ticks",
     "fast_dev_run": "a small max_ticks",
-    "overfit_batches": "a small data set",
-    "max_epochs": "max_epochs, at the top level",
+    "overfit_batches": "a small data set, or trainer.limit_train_batches",
     "accumulate_grad_batches": "data.micro_batch_size, which cuts the global data.batch_size",
     "sync_batchnorm": "a larger data.micro_batch_size",
-    "val_check_interval": "validation.every_ticks",
-    "log_every_n_steps": "logger.every_ticks",
     "logger": "the logger group",
     "enable_checkpointing": "the checkpoint.* keys",
     "default_root_dir": "run_dir",
@@ -111,8 +110,9 @@ def check_settings(config: Config) -> None:
     for stage in sections(config):
         _check_stage(stage)
     _check_trainer(config["trainer"], bitwise=config["bitwise"])
-    if None not in (config["trainer"].get("check_val_every_n_epoch"), config["validation"].get("every_ticks")):
-        raise InputError("Give only one of trainer.check_val_every_n_epoch and validation.every_ticks.")
+    for key in ("check_val_every_n_epoch", "val_check_interval"):
+        if None not in (config["trainer"].get(key), config["validation"].get("every_ticks")):
+            raise InputError(f"Give only one of trainer.{key} and validation.every_ticks.")
 
 
 def refuse_replaced_key(key: str) -> None:
@@ -200,6 +200,11 @@ def _check_stage(stage: StageConfig) -> None:
 def _check_trainer(trainer: Config, *, bitwise: bool) -> None:
     for key in trainer:
         refuse_replaced_key(f"trainer.{key}")
+    for key in ("val_check_interval", "limit_train_batches"):
+        if isinstance(trainer.get(key), float) and trainer[key] > 1:
+            raise InputError(f"trainer.{key} must be a whole number of steps, or a share of an epoch up to 1.0.")
+    if trainer.get("max_steps") == 0:
+        raise InputError("trainer.max_steps must be at least 1, or -1 for no limit.")
     devices = trainer.get("devices")
     if isinstance(devices, list) and devices:
         for device in devices:

@@ -157,7 +157,7 @@ class Adapter(ScheduledDataModule):
         check_repeats(train.load, train.records, train.name)
         # The longer check is for a run that starts. It would only delay one that resumes or is evaluated.
         context = self.run_context
-        if context.first_step == 0 and (context.max_ticks or context.max_epochs):
+        if context.first_step == 0 and (context.max_ticks or context.max_epochs or context.max_steps):
             for reader in (train, *validation):
                 check_repeats_thoroughly(reader.load, reader.records, reader.name, reader.roots)
         if (sampler := train.split.sampler) is not None:

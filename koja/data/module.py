@@ -12,8 +12,8 @@ from pytorch_lightning import LightningDataModule
 from koja.contract import DataOffer, RunContext
 from koja.data.loader import TrainingLoader, TrainingSteps, ValidationSteps
 from koja.data.rejects import Rejects
-from koja.data.schedule import Indices, Schedule, cut
-from koja.errors import check_counts, check_number
+from koja.data.schedule import EpochSchedule, Indices, Schedule, cut
+from koja.errors import InputError, check_counts, check_number
 
 _ENDLESS = 2**40
 
@@ -118,23 +118,32 @@ class ScheduledDataModule(LightningDataModule, DataOffer, ABC):
 
     @cached_property
     def run_schedule(self) -> Schedule:
-        return self.schedule(self.seed)
+        schedule, limit = self.schedule(self.seed), self.run_context.limit_train_batches
+        if limit is None or (isinstance(limit, float) and limit == 1):
+            return schedule
+        if not isinstance(schedule, EpochSchedule):
+            raise InputError("This data's epochs cannot be cut short. Use max_ticks, not trainer.limit_train_batches.")
+        return schedule.with_first_steps(int(limit * schedule.steps_per_epoch) if isinstance(limit, float) else limit)
 
     @cached_property
     def budget_steps(self) -> int:
-        """The number of steps that it takes to reach the nearer of `max_ticks` and `max_epochs`."""
+        """The number of steps that it takes to reach the nearest of `max_ticks`, `max_epochs` and `max_steps`."""
         context, schedule, limits = self.run_context, self.run_schedule, []
         if context.max_ticks is not None:
             limits.append(schedule.steps_to_reach(context.max_ticks))
         if context.max_epochs is not None and schedule.steps_per_epoch is not None:
             limits.append(math.ceil(context.max_epochs * schedule.steps_per_epoch))
+        if context.max_steps is not None:
+            limits.append(context.max_steps)
         return min(limits, default=schedule.steps_in_all or _ENDLESS)
 
     def train_dataloader(self) -> TrainingLoader:
         context, place = self.run_context, self._rank_and_world_size()
         steps = TrainingSteps(self, self.run_schedule, self.seed, self.budget_steps, *place, context.evens_out_ranks)
         on_gpu = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
-        return TrainingLoader(steps, 0, self.workers_from_step(), on_gpu, self.run_schedule.steps_per_epoch)
+        # As in Lightning, limit_train_batches leaves the loader's length as it is.
+        whole = self.run_schedule if context.limit_train_batches is None else self.schedule(self.seed)
+        return TrainingLoader(steps, 0, self.workers_from_step(), on_gpu, whole.steps_per_epoch)
 
     def val_dataloader(self) -> ValidationSteps | list[ValidationSteps]:
         return self._held_out_steps([(self.load_validation, self.validation_batches())], is_limited=True)

@@ -68,6 +68,13 @@ class EpochSchedule(Schedule):
         """Draw the epoch's order again, because something that it depends on has changed."""
         self._latest_order = {}
 
+    def with_first_steps(self, steps: int) -> Self:
+        """End each epoch after this many steps."""
+        if steps < 1:
+            raise InputError(f"trainer.limit_train_batches leaves none of an epoch's {self.steps_per_epoch} steps.")
+        self.steps_per_epoch = min(steps, self.steps_per_epoch)
+        return self
+
     def without_short_batch(self) -> Self:
         if self.ticks_per_epoch < self.batch_size:
             raise InputError(f"There are {self.ticks_per_epoch} records, too few for one batch. Lower data.batch_size.")

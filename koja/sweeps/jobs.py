@@ -81,7 +81,7 @@ class Job:
             return self
         first = replace(self.request, first_stage_only=True)
         sources = [key.removeprefix(f"{FIRST}.") for key in swept if "data." in key or key == "experiment"]
-        name = identity(first.compose(), ["max_ticks", "max_epochs", *sources])[:8]
+        name = identity(first.compose(), ["max_ticks", "max_epochs", "trainer.max_steps", *sources])[:8]
         folder = self.folder.parent / SHARED_STAGES / name
         needed = shared.setdefault(folder, Job(first, folder))
         return Job(self.request.plus(**{BASE_RUN_KEY: str(folder)}), self.folder, needed)

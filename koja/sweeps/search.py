@@ -32,7 +32,7 @@ STUDY = "study.db"
 _DEFAULT_TRIALS = 20
 _RANDOM_TRIALS = 6
 _MAX_DRAWS = 200
-_CHANGE_THE_METRIC = ("max_ticks", "max_epochs", "trainer.limit_val_batches")
+_CHANGE_THE_METRIC = ("max_ticks", "max_epochs", "trainer.max_epochs", "trainer.max_steps", "trainer.limit_val_batches")
 _RIVALS_TO_PRUNE = 3
 _PRUNED_BETWEEN = (0.25, 0.8)
 """Trials are pruned between these shares of the budget. Before, a slow start says little; after, little is saved."""

@@ -102,7 +102,8 @@ class Contract:
         ticks = self.unbroken.summary()["ticks"]
         cadences = [f"logger.every_ticks={ticks // 4 + 1}"]
         if not self._last_checkpoint["koja"]["training"]["depends_on_validation"]:
-            cadences += [f"validation.every_ticks={ticks // 3 + 1}", "++trainer.check_val_every_n_epoch=null"]
+            cadences += [f"++trainer.{key}=null" for key in ("check_val_every_n_epoch", "val_check_interval")]
+            cadences += [f"validation.every_ticks={ticks // 3 + 1}"]
         workers = 0 if self.unbroken.config()["data"].get("num_workers") else 2
         other = self._train("workers", f"++data.num_workers={workers}", *cadences)
         advice = "`load` must depend only on its indices and the global generators, and validation must change nothing."

@@ -73,7 +73,7 @@ def _train(folder: Path, config_dir: Path | None, overrides: list[str]) -> None:
     draws = _KeyedDraws(stage, choose_device(config["trainer"], Ranks()))
     _fit(_make_trainer(config, stage, draws, folder), model.module, stage, draws)
     torch.save({name: tensor.cpu() for name, tensor in split_state(model.network)[0].items()}, folder / WEIGHTS_FILE)
-    if config["trainer"].get("check_val_every_n_epoch") is None:
+    if not any(map(config["trainer"].get, ("check_val_every_n_epoch", "val_check_interval"))):
         overrides.append(f"validation.every_ticks={stage.schedule.ticks_before(_steps_per_epoch(stage))}")
     (folder / OVERRIDES_FILE).write_text(json.dumps(overrides))
 
@@ -97,6 +97,7 @@ def _make_trainer(config: Config, stage: Stage, draws: "_KeyedDraws", folder: Pa
         "devices": 1 if device.index is None else [device.index],
         "max_epochs": epochs if stage.schedule.steps_per_epoch else -1,
         "max_steps": -1 if is_in_epochs else stage.steps,
+        "limit_train_batches": 1.0,  # The schedule has applied it.
         "limit_val_batches": 1.0 if validates else 0,  # The data module applies any other limit.
         "callbacks": [draws, *filter(None, adopt(build(config["callbacks"], "callbacks")).values())],
         "enable_checkpointing": False,

@@ -22,7 +22,12 @@ from koja.training.identity import check_continuation
 from koja.training.stage import Stage
 
 log = logging.getLogger(__name__)
-_VALIDATION_KEYS = ("validation.every_ticks", "trainer.check_val_every_n_epoch", "trainer.limit_val_batches")
+_VALIDATION_KEYS = (
+    "validation.every_ticks",
+    "trainer.check_val_every_n_epoch",
+    "trainer.val_check_interval",
+    "trainer.limit_val_batches",
+)
 
 
 def _refuse_other_validation(checkpoint: Checkpoint, config: Config) -> None:

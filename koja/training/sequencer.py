@@ -147,6 +147,7 @@ class _Sequencer:
             pins=stage.data.pins(),
             max_ticks=segment.max_ticks,
             max_epochs=None,
+            max_steps=None,
             first_step=first_step,
         )
         return open_stage(stage.config, context, stage.first_tick)

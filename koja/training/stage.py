@@ -107,7 +107,8 @@ class Stage:
 def open_stages(config: Config, resumed: RunState | None = None, *, is_sharded: bool = False) -> list[Stage]:
     """Open every stage that a run trains, and lay them end to end on the run's clock."""
     stages: list[Stage] = []
-    for stage in stages_to_train(config):
+    for stage in (wanted := stages_to_train(config)):
+        limits = config["trainer"] if stage is wanted[-1] else {}  # An earlier stage has only its own budget.
         context = RunContext(
             seed=stage.values["seed"],
             pins={} if resumed is None else resumed.pins.get(stage.name, {}),
@@ -116,11 +117,13 @@ def open_stages(config: Config, resumed: RunState | None = None, *, is_sharded: 
             first_step=resumed.step if resumed is not None and resumed.stage == stage.name else 0,
             limit_val_batches=config["trainer"].get("limit_val_batches"),
             evens_out_ranks=is_sharded,
+            max_steps=None if limits.get("max_steps") == -1 else limits.get("max_steps"),
+            limit_train_batches=limits.get("limit_train_batches"),
         )
         stages.append(open_stage(stage, context, first_tick=stages[-1].last_tick if stages else 0))
         if context.max_epochs is not None and stages[-1].schedule.steps_per_epoch is None:
             raise InputError(f"This data has no epochs. Give the budget as {stage.key('max_ticks')}.")
-        if context.max_ticks is None and context.max_epochs is None and stages[-1].schedule.steps_in_all is None:
+        if not (context.max_ticks or context.max_epochs or context.max_steps or stages[-1].schedule.steps_in_all):
             raise InputError(f"The run has no budget. Set {stage.key('max_ticks')} or {stage.key('max_epochs')}.")
     return stages
 

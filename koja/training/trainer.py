@@ -34,7 +34,7 @@ from koja.training.unified_package import adopt, adopt_model_callbacks
 
 _HANDLED_BY_KOJA = (
     "accelerator", "devices", "num_nodes", "strategy", "tf32", "max_time", "enable_progress_bar", "limit_val_batches",
-    "check_val_every_n_epoch",
+    "check_val_every_n_epoch", "log_every_n_steps", "max_steps",
 )  # fmt: skip
 
 
@@ -138,6 +138,8 @@ def make_trainer(
     validates = len(stage.data.validation_batches()) > 0 and settings.get("limit_val_batches") != 0
     if not validates:  # Every data module of koja's has the method, whether or not it has records for it.
         warnings.filterwarnings("ignore", message="You passed in a `val_dataloader`")
+    if stage.data.run_context.max_steps is not None and not runner.module.automatic_optimization:
+        raise InputError("Under manual optimisation, trainer.max_steps would count each optimiser. Use max_ticks.")
     strategy = _make_strategy(runner, device)
     strategy.runner = runner
     if runner.is_sharded:

@@ -47,6 +47,25 @@ def test_values_as_people_type_them(monkeypatch):
     assert compose("+trainer.precision=bf16-mixed", "hydra.run.dir=/x")["run_dir"] == "/x"
 
 
+@pytest.mark.parametrize(
+    ("in_file", "typed", "budget"),
+    [
+        ("max_epochs: 3", [], (None, 3, None)),
+        ("max_epochs: 3", ["trainer.max_epochs=4"], (None, 4, None)),
+        ("max_steps: 9", [], (None, None, 9)),
+        ("max_steps: 9", ["max_ticks=50"], (50, None, None)),
+        ("max_epochs: 3", ["+trainer.max_steps=7"], (None, None, 7)),
+    ],
+)
+def test_lightnings_budget_replaces_the_presets(tmp_path, in_file, typed, budget):
+    (tmp_path / "experiment").mkdir()
+    lines = "# @package _global_", f"trainer: {{{in_file}}}", "cycle: ${trainer.max_epochs}"
+    (tmp_path / "experiment" / "mine.yaml").write_text("\n".join(lines))
+    config = Request([*map(parse, ["experiment=mine", *typed])], tmp_path).compose()
+    assert (config["max_ticks"], config["max_epochs"], config["trainer"].get("max_steps")) == budget
+    assert config["cycle"] == config["max_epochs"] and "max_epochs" not in config["trainer"]
+
+
 def test_a_typed_budget_clears_the_presets_other_limit():
     config = compose("max_epochs=500", "stage1.max_ticks=10")
     assert (config["max_ticks"], config["stage1"]["max_epochs"]) == (None, None)
@@ -69,7 +88,7 @@ def test_time_limits(text, seconds):
         ("data=stag2", "Did you mean stage2?"),
         ("experiment=name_tiny", "Did you mean names_tiny?"),
         ("trainer.accelerator=cpus", "Did you mean cpu?"),
-        ("trainer.max_steps=5", "Use max_ticks"),
+        ("trainer.fast_dev_run=5", "Use a small max_ticks"),
         ("+trainer.accumulate_grad_batches=2", "Use data.micro_batch_size"),
         ("ckpt_path=x", "Use resume="),
         ("+ckpt_path=x", "Use resume="),

@@ -64,6 +64,8 @@ class Intervals(Callback):
         self.writer, self._is_new_run = saver.writer, self.stage.step == 0
         self._validate_every = config["validation"]["every_ticks"]
         self._epochs_between_validations = config["trainer"].get("check_val_every_n_epoch")
+        self._val_check_interval = config["trainer"].get("val_check_interval")
+        self._log_every_steps = config["trainer"].get("log_every_n_steps")
         self._log_every = config["logger"]["every_ticks"]
         self._save_every = config["checkpoint"]["every_ticks"]
         self._budget_ticks = self.stage.last_tick - self.stage.first_tick
@@ -101,7 +103,13 @@ class Intervals(Callback):
             raise InputError(
                 "This data has no epochs. Use validation.every_ticks, not trainer.check_val_every_n_epoch."
             )
-        if steps is not None and self._epochs is None:
+        if isinstance(self._val_check_interval, float):
+            if steps is None:
+                raise InputError("This data has no epochs. Give trainer.val_check_interval as a number of steps.")
+            self._val_check_interval = max(1, int(steps * self._val_check_interval))
+        if self._val_check_interval is not None:  # An interval that fits in an epoch counts from the epoch's start.
+            self._epochs = (self._epochs or 1) if self._val_check_interval <= (steps or 0) else None
+        elif steps is not None and self._epochs is None:
             by_default = self._validate_every is None and keeper.validates_every_epoch
             if (
                 by_default
@@ -130,15 +138,20 @@ class Intervals(Callback):
             return False
         if is_stopping or self.stage.step >= self.stops.last_step:
             return True
+        interval = self._val_check_interval
         if self._epochs is not None:
-            return trainer.is_last_batch and (trainer.current_epoch + 1) % self._epochs == 0
+            batches = trainer.fit_loop.epoch_loop.batch_idx + 1
+            is_due = trainer.is_last_batch if interval is None else batches % interval == 0
+            return is_due and (trainer.current_epoch + 1) % self._epochs == 0
+        if interval is not None:
+            return self.stage.step % interval == 0
         return self._is_due(self._span, self._validate_every, _DEFAULT_VALIDATIONS)
 
     def may_log(self, step: int) -> bool:
         """Say whether a step will probably get a row, so that it is worth measuring its gradient."""
         span, steps = (self._span[1], self.stage.tick_before(step + 1)), self.stage.schedule.steps_per_epoch
         return (
-            self._is_due(span, self._log_every, _DEFAULT_LOG_ROWS)
+            self._is_row_due(span, step + 1)
             or self._is_due(span, self._validate_every, _DEFAULT_VALIDATIONS)
             or step + 1 >= self.stops.last_step
             or (steps is not None and (step + 1) % steps == 0)
@@ -153,7 +166,7 @@ class Intervals(Callback):
         must_stop = (self._signal or self._is_late) and not (is_last and stops.next_segment_tick is None)
         is_handover = not is_last and stops.next_segment_tick is not None and tick >= stops.next_segment_tick
         (row, self._row), (validated, self._validated) = (self._row, {}), (self._validated, {})
-        if is_last or row or validated or self._is_due(self._span, self._log_every, _DEFAULT_LOG_ROWS):
+        if is_last or row or validated or self._is_row_due(self._span, self.stage.step):
             self.runner.losses.check()
             metrics.epoch.read_devices()
             row = self.runner.optimizer_values() | metrics.step_values() | row
@@ -197,6 +210,11 @@ class Intervals(Callback):
             )
             self.writer.early_stop = f"Stopped early at tick {self.stage.tick:,} of {self.stage.last_tick:,}. {cause}"
             log.info("%s", self.writer.early_stop)
+
+    def _is_row_due(self, span: tuple[int, int], steps: int) -> bool:
+        if self._log_every_steps is None:
+            return self._is_due(span, self._log_every, _DEFAULT_LOG_ROWS)
+        return steps % self._log_every_steps == 0 or self._is_due(span, self._log_every)
 
     def _is_due(self, span: tuple[int, int], every_ticks: int | None, default_times: int | None = None) -> bool:
         """Say whether a step over this span of ticks reaches or passes a multiple of `every_ticks`.

@@ -294,6 +294,8 @@ def _users_classes(owner: Any) -> list[type]:
 
 
 def _is_cache(owner: Any, name: str) -> bool:
+    if name == "_output_capturing_hooks_installed":  # If this were restored, Transformers would not add its hooks.
+        return True
     if isinstance(getattr(type(owner), name, None), functools.cached_property):
         return True
     is_private = name.startswith("_") and not isinstance(vars(owner)[name], int | float | str | Tensor)

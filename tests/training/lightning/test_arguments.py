@@ -2,11 +2,12 @@
 
 import inspect
 
+import pytest
 import torch
 from pytorch_lightning import Trainer
 from safetensors.torch import load_file
-from support import metrics
-from support.stock import command, in_one_process, refusals
+from support import metrics, summary
+from support.stock import command, compare, in_one_process, refusals
 from toy import trainer_habits as habits
 
 TESTED_HERE = {
@@ -25,6 +26,7 @@ TESTED_HERE = {
     "precision": "64-true",
     "profiler": "simple",
 }
+COUNT_STEPS = ("limit_train_batches", "log_every_n_steps", "max_epochs", "max_steps", "val_check_interval")
 TESTED_ELSEWHERE = {
     "test_training.py": ("gradient_clip_algorithm", "gradient_clip_val", "min_epochs", "min_steps"),
     "the tests of devices, ranks and signals": ("accelerator", "devices", "max_time", "num_nodes", "strategy"),
@@ -36,23 +38,18 @@ REFUSED = {
     "default_root_dir": "run_dir",
     "enable_checkpointing": "checkpoint.*",
     "fast_dev_run": "max_ticks",
-    "limit_train_batches": "max_ticks",
-    "log_every_n_steps": "logger.every_ticks",
     "logger": "the logger group",
-    "max_epochs": "max_epochs, at the top level",
-    "max_steps": "max_ticks",
     "model_registry": "checkpoint.*",
     "overfit_batches": "a small data set",
     "reload_dataloaders_every_n_epochs": "the data module's schedule",
     "sync_batchnorm": "data.micro_batch_size",
     "use_distributed_sampler": "the data module's schedule",
-    "val_check_interval": "validation.every_ticks",
 }
 
 
 def test_no_argument_of_the_installed_lightning_is_overlooked():
     elsewhere = {name for names in TESTED_ELSEWHERE.values() for name in names}
-    assert inspect.signature(Trainer).parameters.keys() == {*TESTED_HERE, "plugins", *elsewhere, *REFUSED}
+    assert inspect.signature(Trainer).parameters.keys() == {*TESTED_HERE, *COUNT_STEPS, "plugins", *elsewhere, *REFUSED}
 
 
 def test_an_argument_that_koja_replaces_is_refused_with_its_key(run):
@@ -85,6 +82,27 @@ def test_without_those_arguments_lightnings_defaults_hold(run):
     assert (run / "hparams.yaml").exists() and "training:" in result.stderr
     scores = dict(line.split() for line in result.stdout.splitlines() if line.startswith("test/"))
     assert scores == {"test/records": "24", "test/inference_mode": "1"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps", "validated_after"),
+    [
+        ({"max_epochs": 3, "val_check_interval": 3}, 12, [3, 7, 11, 12]),
+        ({"max_steps": 14, "max_epochs": 4, "val_check_interval": 0.5}, 14, [2, 4, 6, 8, 10, 12, 14]),
+        ({"limit_train_batches": 3}, 15, [3, 6, 9, 12, 15]),
+        ({"limit_train_batches": 0.5, "check_val_every_n_epoch": 2, "val_check_interval": 1}, 10, [3, 4, 7, 8, 10]),
+    ],
+)
+def test_the_arguments_that_count_steps_mean_what_they_do_in_lightning(tmp_path, settings, steps, validated_after):
+    trainer = compare(tmp_path, habits.CountsEpochs, stops=["1:1"], **settings)
+    assert trainer.global_step == summary(tmp_path / "whole")["ticks"] // 8 == steps
+    assert [row["tick"] // 8 for row in metrics(tmp_path / "whole") if "val/loss" in row] == validated_after
+
+
+def test_a_budget_in_steps_may_grow_and_rows_follow_log_every_n_steps(run):
+    keys = "logger.every_ticks=null", "validation.every_ticks=1000", "+trainer.log_every_n_steps=3"
+    in_one_process(*((command(run, habits.Plain, None, *keys, f"+trainer.max_steps={n}"), None, 0) for n in (3, 7)))
+    assert [row["tick"] // 8 for row in metrics(run)] == [3, 4, 6, 7]  # The fourth step ends an epoch.
 
 
 def test_a_precision_plugin_takes_effect(run):
