@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from koja.data.schedule import ShuffledSchedule as ShuffledSchedule
     from koja.data.step import Step as Step
     from koja.data.step import gather as gather
+    from koja.distributed.blocks import shard_block as shard_block
     from koja.errors import InputError as InputError
     from koja.models.optim import ScheduledAdamW as ScheduledAdamW
     from koja.readers.texts.dataset import TextDataset as TextDataset
@@ -31,6 +32,7 @@ _NAMES_BY_MODULE = {
     "koja.data.module": ["DataReport", "ScheduledDataModule"],
     "koja.data.schedule": ["EpochSchedule", "Schedule", "ShuffledSchedule"],
     "koja.data.step": ["Step", "gather"],
+    "koja.distributed.blocks": ["shard_block"],
     "koja.errors": ["InputError"],
     "koja.models.optim": ["ScheduledAdamW"],
     "koja.readers.texts.dataset": ["TextDataset"],

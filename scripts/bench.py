@@ -36,6 +36,7 @@ def parts(arguments: argparse.Namespace) -> Parts:
         "two-nodes": ("Two nodes on a slow link, beside stock DDP", stock.across_a_slow_link),
         "pause": ("The pause for a save of 300 million weights", large_saves.pause_of_a_save),
         "sharded": ("A rank's memory with sharded checkpoints", large_saves.memory_of_sharded_saves),
+        "building": ("A rank's memory while a large model is built", large_saves.memory_of_building),
         "scale": ("Ten times the data", lambda work: scale.ten_times(jobs, work)),
         "lancedb": ("Ten million name rows from LanceDB", scale.ten_million_rows),
         "shards": ("Shards beside webdataset and Hugging Face streaming", partial(rivals, shard_speed.TEXTS)),

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 import torch
 
+from koja.distributed.blocks import is_slice
 from koja.errors import InputError
 from koja.runs.damage import Seal
 from koja.runs.folder import FORMAT, Run, check_format, check_resolved
@@ -20,11 +21,11 @@ from koja.storage.twins import bring
 from koja.system.files import atomic_file, checksum_of, writing
 
 Content = dict[str, Any]
+"""The dictionary that Lightning saves and loads."""
 Wanted = Literal["none", "weights", "all"]
 """What is to be read of a sharded checkpoint's parts."""
 PARTS = "koja_parts"
 """A sharded checkpoint has the checksums of its parts under this key."""
-"""The dictionary that Lightning saves and loads."""
 
 
 class Best(TypedDict):
@@ -270,7 +271,8 @@ def read(
     for key, (table, name) in large_tensors(content).items():
         if (stored := table[name]).is_meta and (parts == "all" or key.startswith("weights/")):
             own: Any = present.get(key)
-            fits = type(own) is torch.Tensor and (own.shape, own.dtype) == (stored.shape, stored.dtype)
+            is_dense = type(own) is torch.Tensor or is_slice(own)
+            fits = is_dense and (own.shape, own.dtype) == (stored.shape, stored.dtype)
             table[name] = own if fits else torch.empty_like(stored, device="cpu")
             unread.append(key)
     read_parts_of(content, path, unread)

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load
 from torch import nn
 
+from koja.distributed.blocks import whole
 from koja.errors import InputError
 from koja.runs import checkpoint_format
 from koja.runs.checkpoint_format import Checkpoint
@@ -36,7 +37,8 @@ class FirstWeights(NamedTuple):
     def put_into(self, module: nn.Module) -> set[str]:
         """Load the weights, and return the names of the frozen pretrained ones that they changed."""
         tensors = load(self.content)
-        changed = {name for name, own in frozen_weights(module).items() if not torch.equal(own, tensors.get(name, own))}
+        frozen = {name: own for name, own in frozen_weights(module).items() if name in tensors}
+        changed = {name for name, own in frozen.items() if not torch.equal(whole(own.detach()).cpu(), tensors[name])}
         module.load_state_dict(tensors, strict=False)
         return changed
 

@@ -1,6 +1,7 @@
 """A run's `model/` folder: the weights as safetensors, and a JSON blueprint from which the network is built again."""
 
 import json
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple, NotRequired, TypedDict
@@ -116,8 +117,11 @@ def split_state(network: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def export(network: nn.Module, blueprint: Blueprint, folder: Path) -> None:
     tensors, extra = split_state(network)
-    # The tensors are cloned because safetensors refuses tied weights.
-    weights = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    weights = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in weights.values())
+    for name, tensor in weights.items():
+        if users[(storage := tensor.untyped_storage()).data_ptr()] > 1 or storage.nbytes() != tensor.nbytes:
+            weights[name] = tensor.clone()  # safetensors refuses tied weights, and views of larger tensors.
     with atomic_folder(folder) as partial:
         if (save_files := NetworkOffer.of(network).save_files) is not None:
             save_files(partial)

@@ -79,6 +79,11 @@ class ExportCheck(Callback):
         for name, parameter in network.named_parameters():
             if nn.parameter.is_lazy(parameter):
                 raise InputError(f"{name} is a lazy parameter. {EXPORT_ADVICE}")
+            if parameter.is_meta:
+                raise InputError(
+                    f"{name} is on the meta device, so it has no values. To build a model that is too large for one "
+                    "device, make each block as usual and pass it to koja.shard_block, with trainer=fsdp."
+                )
         self.network = network
         self.built = set(split_state(network)[0])
 

@@ -38,6 +38,7 @@ from koja.system.signals import Stopped, StopSignals
 from koja.trackers import Trackers, check_installed
 from koja.training.agreement import compare_configs
 from koja.training.amendment.effect import Amendment, needs_rehearsal
+from koja.training.building import build_model
 from koja.training.callbacks.metrics_writer import MetricsWriter
 from koja.training.callbacks.report import ReportRefresher
 from koja.training.checks import check_stages
@@ -175,8 +176,9 @@ class _Sequencer:
         config, model = ready.segment.config, ready.model
         with self.ranks.hide_process_group():
             make_trainer(config, MicroBatchRunner(config, ready.stage, self.ranks, model.module))
-            if ready.segment.stage != MAIN:
-                model = (stage := self.course.stages[MAIN]).build(model.as_base())
+        if ready.segment.stage != MAIN:
+            model = build_model(stage := self.course.stages[MAIN], model.as_base(), self.ranks)
+            with self.ranks.hide_process_group():
                 make_trainer(self.course.config, MicroBatchRunner(self.course.config, stage, self.ranks, model.module))
                 # Building the main stage may have frozen the first one's network.
                 self._first = replace(ready, model=ready.stage.build(None))
@@ -221,8 +223,7 @@ class _Sequencer:
                 )
                 with self.ranks.hide_process_group():
                     stage = course.take_stage(place, checkpoint)
-        with self.ranks.hide_process_group():
-            model = stage.build(base)
+        model = build_model(stage, base, self.ranks)
         return ReadySegment(course.segments, place, course.identity_at(place), stage, model, checkpoint, amendment)
 
     def _hand_over(self, ready: ReadySegment, run: Run) -> None:

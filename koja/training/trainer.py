@@ -162,7 +162,7 @@ def make_trainer(
     strategy = _make_strategy(runner, device, _CheckpointReader(revise, runner))
     strategy.runner = runner
     if runner.is_sharded:
-        from koja.training.step.fsdp import UnshardCallback
+        from koja.training.fsdp.strategy import UnshardCallback
 
         callbacks = [UnshardCallback(), *callbacks]
     refuse_replaced((given := _build_named_callbacks(config)).values())
@@ -235,7 +235,7 @@ def _make_strategy(runner: MicroBatchRunner, device: torch.device, checkpoint_io
         return alone
     kind = DistributedStepping
     if runner.is_sharded:
-        from koja.training.step.fsdp import ShardedStepping
+        from koja.training.fsdp.strategy import ShardedStepping
 
         kind = ShardedStepping
     return kind(cluster_environment=_StartedRanks(runner.ranks), checkpoint_io=checkpoint_io)
@@ -247,14 +247,13 @@ class _CheckpointReader(TorchCheckpointIO):
         self._revise, self._runner = revise, runner
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
-        if self._revise is not None:
-            content = checkpoint_format.read(Path(path))
-            if checkpoint_format.is_kojas(content):
-                self._revise(content)
-            return content
         # Under FSDP, the strategy reads this rank's slices of the optimiser's state once it has cut the weights.
-        parts: checkpoint_format.Wanted = "weights" if self._runner.is_sharded else "all"
-        return checkpoint_format.read(Path(path), parts=parts, into=self._runner.module.state_dict)
+        is_sharded = self._runner.is_sharded
+        parts: checkpoint_format.Wanted = "weights" if is_sharded else "all"
+        content = checkpoint_format.read(Path(path), mmap=is_sharded, parts=parts, into=self._runner.module.state_dict)
+        if self._revise is not None and checkpoint_format.is_kojas(content):
+            self._revise(content)
+        return content
 
 
 class _StartedRanks(LightningEnvironment):

@@ -1,6 +1,7 @@
 """The pause and the memory of saving and loading a model of 300 million weights with AdamW."""
 
 import json
+import os
 import shutil
 import sys
 import time
@@ -14,7 +15,7 @@ import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from koja import cli
+from koja import cli, gather, shard_block
 from koja.runs import background
 from koja.system.processes import keep_freed_memory
 from koja.testing import Process
@@ -28,9 +29,13 @@ _FSDP = "trainer=fsdp", "trainer.accelerator=cpu", "trainer.precision=32-true", 
 
 
 class Large(LightningModule):
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, width: int, layers: int, cuts_early: bool = False) -> None:
         super().__init__()
-        self.first, self.blocks = nn.Linear(8, width), nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+        blocks = (nn.Linear(width, width) for _ in range(layers))
+        self.first, self.blocks = (
+            nn.Linear(8, width),
+            nn.Sequential(*(map(shard_block, blocks) if cuts_early else blocks)),
+        )
 
     def blocks_to_shard(self) -> list[nn.Module]:
         return [*self.blocks]
@@ -110,6 +115,29 @@ def memory_of_sharded_saves(work: Path) -> None:
     print(f"The peak is {peaks['sharded'] / peaks['whole']:.2f}× as high, above an idle rank's {idle / 1e6:,.0f} MB.")
 
 
+def memory_of_building(work: Path) -> None:
+    """Each run builds 300 million weights and stops before its first step."""
+    stops = f"+callbacks.stop={{_target_: {_HERE}.PrintsThePeak}}", "data.micro_batch_size=6"
+    peaks = {}
+    for name, key in (
+        ("idle", "model.width=8"),
+        ("whole", "+model.cuts_early=false"),
+        ("cut", "+model.cuts_early=true"),
+    ):
+        with _train(work / name, *_FSDP, *stops, key) as process:
+            if not (result := process.wait(900)).stdout:
+                sys.exit(result.stderr)
+        peaks[name] = max(map(int, result.stdout.split()))
+    whole, cut = (peaks[name] - peaks["idle"] for name in ("whole", "cut"))
+    print(f"Built whole: {whole / 1e6:,.0f} MB. With koja.shard_block: {cut / 1e6:,.0f} MB, or {cut / whole:.2f}×.")
+
+
+class PrintsThePeak(Callback):
+    def on_train_start(self, trainer: Trainer, *_: Any) -> None:
+        print(max(gather([_peak_of(os.getpid())])), flush=True)
+        sys.exit(1)
+
+
 class StopAfterTwoSteps(Callback):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if trainer.global_step % 2 == 0:
@@ -122,12 +150,15 @@ def _peak(process: Process) -> int:
     with process:
         while process.is_running():
             try:
-                for rank in psutil.Process(process.pid).children():
-                    lines = Path(f"/proc/{rank.pid}/status").read_text().splitlines()
-                    peak = max([peak, *(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))])
+                peak = max([peak, *(_peak_of(rank.pid) for rank in psutil.Process(process.pid).children())])
             except (OSError, psutil.Error):
                 continue
             time.sleep(0.05)
         if (result := process.wait()).code not in (0, 143):
             sys.exit(result.stderr)
     return peak
+
+
+def _peak_of(pid: int) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("VmHWM"))

@@ -23,6 +23,7 @@ from koja.runs.pretrained import digest_of, frozen_weights
 from koja.system.display import printed, some_of
 from koja.training.amendment.merging import is_same, merged
 from koja.training.amendment.rehearsal import Groups, rehearse
+from koja.training.building import build_model
 from koja.training.stage import Model, Stage
 
 log = logging.getLogger(__name__)
@@ -57,13 +58,14 @@ class Amendment:
         self._keys, self._rate_keys = some_of(keys), [key for key in keys if _names_a_rate(key.rpartition(".")[2])]
         self._has_new_length = has_new_budget or any("data." in key or "batches" in key for key in keys)
         self.changes_clipping = before["trainer"].get("gradient_clip_val") != after["trainer"].get("gradient_clip_val")
-        saved = checkpoint_format.read_again(checkpoint.path)
+        saved = checkpoint_format.read_again(checkpoint.path, "none")
         # Under another precision every tensor would differ, so both are rehearsed with the new trainer.
         before = after | {key: before[key] for key in ("model", "callbacks", "stage1") if key in before}
         weights, rehearsed = [], []
         for config in (before, after):
             with ranks.hide_process_group():
-                model = replace(stage, config=stage_named(config, stage.name)).build(base())
+                network = base()
+            model = build_model(replace(stage, config=stage_named(config, stage.name)), network, ranks)
             weights.append(_describe_weights(model))
             if config is after:
                 self._refuse_other_weights(weights[0], weights[1], model, checkpoint)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from koja.config.stages import Config
+from koja.distributed.blocks import local_shard
 from koja.distributed.ranks import Ranks
 from koja.errors import InputError
 from koja.runs.checkpoint_format import Content, epochs_begun, scheduler_states
@@ -32,7 +33,6 @@ from koja.training.state.encoding import Node
 from koja.training.state.keeper import users_packages
 from koja.training.state.lightning_callbacks import CallbackPreparation
 from koja.training.step.micro_batches import MicroBatchRunner
-from koja.training.step.side_effects import local_shard
 from koja.training.trainer import make_trainer
 
 log = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ import torch
 
 from koja.config.schema import Recovery
 from koja.data.step import Step
+from koja.distributed.blocks import local_shard
 from koja.distributed.collectives import gather, raise_on_all_ranks
 from koja.errors import NonFiniteError
 from koja.runs.checkpoint_format import RecentSteps
@@ -18,7 +19,6 @@ from koja.system.devices import is_free_to_read, is_out_of_memory
 from koja.system.display import printed
 from koja.training.step.loss_reduction import NonFiniteLossError
 from koja.training.step.micro_batches import MicroBatchRunner
-from koja.training.step.side_effects import local_shard
 
 _LEAST_STEPS = 8
 """Fewer values than this say little of a measure's range, so `_EARLY_RANGE` times their largest stands in for it."""

@@ -33,8 +33,8 @@ from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric
 
 from koja.data.step import Step
+from koja.distributed.blocks import local_shard
 from koja.seeding import derive
-from koja.training.step.side_effects import local_shard
 
 Node = Any
 """A plain value, or a tuple of its kind, the path of the original that it is (or None), and its content."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils import prune
 
 from koja.config.stages import Config
+from koja.distributed.blocks import local_shard
 from koja.errors import InputError
 from koja.runs.checkpoint_format import TrainingState, fold_masks
 from koja.runs.trust import foreign_packages
@@ -20,7 +21,6 @@ from koja.training.state.data_changes import DataChanges
 from koja.training.state.optimizers import OptimizerState
 from koja.training.state.streams import capture_place, stored_block, stream_of
 from koja.training.step.micro_batches import MicroBatchRunner
-from koja.training.step.side_effects import local_shard
 
 
 def users_packages(config: Config) -> set[str]:

@@ -6,6 +6,7 @@ import operator
 import torch
 from torch import Tensor, nn
 
+from koja.distributed.blocks import local_shard
 from koja.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -80,8 +81,3 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
 
 def _bytes(tensor: Tensor) -> bytes:
     return local_shard(tensor.detach()).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-
-
-def local_shard(tensor: Tensor) -> Tensor:
-    """Return the part of a sharded weight that this rank holds, or all of any other tensor."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from koja.data.step import Step
+from koja.distributed.blocks import is_slice
 from koja.errors import InputError
 from koja.training.step.gradients import Gradients, give_gradients, separate_gradients, take_gradients
 from koja.training.step.micro_batches import MicroBatchRunner
@@ -111,6 +112,9 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
         finally:
             self._keeps_slices = False
 
+    def help_other_ranks(self) -> None:
+        """Call this in a validation before waiting for the other ranks, which may need this rank's slices."""
+
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
         self.runner.attach()
@@ -147,6 +151,6 @@ class DistributedStepping(_Stepping, DDPStrategy):
         """Start every rank from rank 0's weights, in place of wrapping the module in DistributedDataParallel."""
         assert self.lightning_module is not None
         for tensor in self.lightning_module.state_dict().values():
-            if isinstance(tensor, Tensor):
-                dist.broadcast(shared := tensor.contiguous(), src=0)
+            if isinstance(tensor, Tensor) and not is_slice(tensor):
+                dist.broadcast(shared := tensor.to(self.root_device).contiguous(), src=0)
                 tensor.copy_(shared)

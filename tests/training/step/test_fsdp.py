@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 from safetensors.torch import load
-from support import assert_same_run, koja, metrics, toy, weights
+from support import TOY_CONF, assert_same_run, koja, metrics, toy, weights
 
 from koja.runs import checkpoint_format
 
@@ -79,3 +79,50 @@ def test_sharded_checkpoints_resume_on_any_ranks_and_serve_the_verbs(sharded, ru
     assert_close_run(tmp_path / "three", sharded)
     koja("export", run, "--checkpoint", "last", "--out", tmp_path / "out" / "model")
     assert weights(tmp_path / "out") == weights(sharded)
+
+
+LARGE = "model=toy_plain", "model._target_=large.Large", "validation.every_ticks=50"
+
+
+def test_blocks_that_are_cut_as_they_are_built_are_never_whole_and_give_the_same_model(run, tmp_path):
+    plain = toy(tmp_path / "plain", *LARGE)
+    assert "most held 3" in plain.stdout
+    toy(run, *LARGE, *FSDP, "trainer.devices=2", fault="SIGTERM:step:4:1", code=128 + signal.SIGTERM)
+    options = *LARGE, *FSDP, "checkpoint.sharded=true"
+    toy(run, *options, "trainer.devices=2", fault="SIGTERM:step:8:1", code=128 + signal.SIGTERM)
+    printed = toy(run, *options, "trainer.devices=3").stdout
+    assert "most held 1" in printed
+    assert "most held 3" not in printed
+    assert printed.splitlines()[-1] == plain.stdout.splitlines()[-1]
+    assert_close_run(run, tmp_path / "plain")
+    assert "blocks.0.layers.0.weight" not in checkpoint_format.weights(checkpoint_format.read(second_checkpoint(run)))
+
+
+def test_such_a_model_starts_from_another_run_and_is_amended(run, tmp_path):
+    toy(tmp_path / "first", *LARGE, "seed=1", "max_ticks=50")
+    for folder, trainer in ((tmp_path / "plain", ()), (run, (*FSDP, "trainer.devices=2", "checkpoint.sharded=true"))):
+        toy(folder, *LARGE, *trainer, f"init_from={tmp_path / 'first'}", "max_ticks=50")
+        arguments = (
+            "train",
+            "--config-dir",
+            TOY_CONF,
+            f"resume={folder}",
+            "amend=true",
+            "model.lr=0.03",
+            "max_ticks=100",
+        )
+        koja(*arguments, env={"KOJA_TRUST": "toy_recipe,large"})
+    assert_close_run(run, tmp_path / "plain")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        ("initialised", "blocks.2.layers.3.weight was changed after"),
+        ("extended", "blocks.2.layers.4.weight was changed after"),
+        ("tied", "cannot share a weight with a layer outside it"),
+        ("meta", "last.weight is on the meta device"),
+    ],
+)
+def test_a_block_that_would_train_as_another_is_refused(run, mistake, advice):
+    assert advice in toy(run, *LARGE, f"+model.mistake={mistake}", *FSDP, "trainer.devices=2", code=2).stderr
