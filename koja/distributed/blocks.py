@@ -7,7 +7,6 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 Block = TypeVar("Block", bound=nn.Module)
-_SAMPLED_VALUES = 1024
 _cutters: list[Callable[[nn.Module], None]] = []
 
 
@@ -44,9 +43,3 @@ def local_shard(tensor: Tensor) -> Tensor:
 def whole(tensor: Tensor) -> Tensor:
     """Gather a sharded weight, which all ranks must do at once. Return any other tensor as it is."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def sample_of(weight: Tensor) -> Tensor:
-    """Copy a few values, by which a change can be noticed. Comparing all of them would be slow."""
-    stride = weight.numel() // _SAMPLED_VALUES | 1  # An odd stride does not stay in one column of a usual matrix.
-    return weight.detach().reshape(-1)[::stride].to("cpu", copy=True)

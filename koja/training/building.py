@@ -16,9 +16,10 @@ def build_model(stage: Stage, base: BaseNetwork | None, ranks: Ranks) -> Model:
         with ranks.hide_process_group():
             return stage.build(base)
     from koja.training.fsdp.cutting import EarlyCuts, mesh_of
+    from koja.training.fsdp.guard import SliceGuard
 
     cuts = EarlyCuts(mesh_of(choose_device(config["trainer"], ranks).type, ranks.size))
-    with ranks.hide_process_group(), cutting_with(cuts.add):
+    with ranks.hide_process_group(), cutting_with(cuts.add), SliceGuard():
         model = stage.build(base)
     cuts.check(model.module)
     return model

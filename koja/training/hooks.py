@@ -26,9 +26,11 @@ def _call_each(hooks: list[Callable[..., None]], *args: Any, **kwargs: Any) -> N
 def call_hook(trainer: Trainer, name: str, *args: Any) -> Any:
     """Call a hook on the callbacks and then on the module, and return what the module's returns."""
     if any(_overrides(callback, name) for callback in trainer.callbacks):  # type: ignore[attr-defined]
-        call._call_callback_hooks(trainer, name, *args)
+        with trainer.strategy.guarding():  # type: ignore[attr-defined]
+            call._call_callback_hooks(trainer, name, *args)
     if _overrides(trainer.lightning_module, name):  # In a short step, calling an empty hook takes a hundredth.
-        return call._call_lightning_module_hook(trainer, name, *args)
+        with trainer.strategy.guarding():  # type: ignore[attr-defined]
+            return call._call_lightning_module_hook(trainer, name, *args)
     return None
 
 

@@ -194,6 +194,8 @@ class _Sequencer:
             except Troubled as troubled:
                 self._recover(troubled.trouble, ready.stage, attempt.metrics)
             except (RuntimeError, MemoryError) as error:
+                if "mixed torch.Tensor and DTensor" in str(error):
+                    error.add_note("Under fsdp, use a block's weights only within its forward method.")
                 if is_out_of_memory(error):
                     amending = self.plan.resume_command(attempt.metrics.run.path, "amend=true")
                     error.add_note(

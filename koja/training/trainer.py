@@ -4,6 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +49,19 @@ class _KojaTrainer(Trainer):
     configured_callbacks: dict[str, Callback]
     """The callbacks of the config, by their names in it."""
     _pause: BaseException | None = None
+    _setting_up = ExitStack()
+    """This guards the hooks that Lightning calls before the loops begin."""
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
-        super().fit(*args, **kwargs)
+        with ExitStack() as self._setting_up:
+            self._setting_up.enter_context(self.strategy.guarding())  # type: ignore[attr-defined]
+            super().fit(*args, **kwargs)
         if self._pause is not None:
             raise self._pause
 
     def _run_stage(self) -> Any:
         """Keep a stop after a save from counting as a failure. Lightning then calls teardown, not on_exception."""
+        self._setting_up.close()
         try:
             return super()._run_stage()
         except (Stopped, SegmentEnded, Troubled) as pause:

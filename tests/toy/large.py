@@ -35,13 +35,25 @@ class Large(LightningModule):
         self.blocks[1].load_state_dict(Block().state_dict())
         self.blocks[0].requires_grad_(False).is_pretrained = True
         self.last = nn.Linear(WIDTH, 1, device="meta" if mistake == "meta" else None)
-        self.most_held = 0
+        self.most_held, self.mistake = 0, mistake
         if mistake == "initialised":
             self.blocks[2].layers[3].weight.data.normal_()
+        if mistake == "rows":
+            self.blocks[2].layers[3].bias.data[2:7].fill_(1)
         if mistake == "extended":
             self.blocks[2].layers.append(nn.Linear(WIDTH, WIDTH))
 
     transient_attributes = ("most_held",)
+
+    def on_fit_start(self):
+        if self.mistake == "late":
+            nn.init.normal_(self.last.weight)
+
+    def on_train_batch_end(self, *_):
+        if self.mistake == "one rank" and self.trainer.is_global_zero:
+            self.last.weight.data.mul_(0.5)
+        if self.mistake == "norm":
+            print(self.first.weight.norm().item())
 
     def count_whole_blocks(self, *_):
         if not self.training:
@@ -50,7 +62,8 @@ class Large(LightningModule):
 
     def forward(self, points, rounds=1):
         values = self.first(points)
-        for block in [*self.blocks] * rounds:
+        order = (0, 2, 1) if self.mistake == "order" and self.global_rank else (0, 1, 2)
+        for block in [self.blocks[place] for place in order] * rounds:
             values = block(values)
         return self.last(values)[:, 0]
 
@@ -63,11 +76,14 @@ class Large(LightningModule):
         self.log("val/loss", (self(batch["x"], batch_idx % 3 + 1) - batch["y"]).square().mean())
 
     def on_validation_epoch_end(self):
+        self.last.bias.data += 0.1
         if self.trainer.is_global_zero:
             self.log("val/probe", self(torch.ones(1, 4, device=self.device))[0], rank_zero_only=True)
 
     def on_train_end(self):
         print("most held", self.most_held)
+        if self.trainer.is_global_zero:
+            self.blocks[2].layers[0].weight.data[:7] = 0
 
     def showcase(self, data, run):
         return f"probe {self(torch.ones(1, 4)).item():.3f}"

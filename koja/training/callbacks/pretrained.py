@@ -7,9 +7,11 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from koja.distributed.blocks import local_shard, sample_of, whole
+from koja.distributed.blocks import local_shard, whole
 from koja.runs.checkpoint_format import is_kojas, leave_out_weights, weights
 from koja.runs.pretrained import digest_of, frozen_weights
+
+_SAMPLED_VALUES = 1024
 
 
 class LeaveOutPretrained(Callback):
@@ -19,7 +21,7 @@ class LeaveOutPretrained(Callback):
         self.weights: dict[str, Tensor] = {**frozen_weights(module)}
         self.left_out = set(self.weights)
         """The names of those weights that the checkpoint, if one is loaded, does not hold."""
-        self._samples = {name: sample_of(whole(weight.detach())) for name, weight in self.weights.items()}
+        self._samples = {name: _sample(whole(weight.detach())) for name, weight in self.weights.items()}
         self.digest = digest_of(self.weights, stored_digest)
         if stored_digest is not None:
             module.register_load_state_dict_pre_hook(self._supply)
@@ -33,7 +35,7 @@ class LeaveOutPretrained(Callback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         # Under FSDP these are other objects by now, and the first ones would keep whole copies alive.
         self.weights = {name: weight for name, weight in frozen_weights(module).items() if name in self.left_out}
-        self._samples_of_slices = {name: sample_of(local_shard(weight)) for name, weight in self.weights.items()}
+        self._samples_of_slices = {name: _sample(local_shard(weight)) for name, weight in self.weights.items()}
 
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Optimizer) -> None:
         """Never again leave out a weight that has been trained, even if it is frozen again later."""
@@ -45,6 +47,11 @@ class LeaveOutPretrained(Callback):
             leave_out_weights(checkpoint, [name for name in frozen if self._is_unchanged(name, saved[name])])
 
     def _is_unchanged(self, name: str, weight: Tensor) -> bool:
-        """Notice a change that no optimiser made, as in a momentum teacher."""
+        """Notice a change that no optimiser made, as in a momentum teacher. Comparing all values would be slow."""
         samples = self._samples if (own := local_shard(weight)) is weight else self._samples_of_slices
-        return torch.equal(sample_of(own), samples[name].to(weight.dtype))
+        return torch.equal(_sample(own), samples[name].to(weight.dtype))
+
+
+def _sample(weight: Tensor) -> Tensor:
+    stride = weight.numel() // _SAMPLED_VALUES | 1  # An odd stride does not stay in one column of a usual matrix.
+    return weight.detach().reshape(-1)[::stride].to("cpu", copy=True)

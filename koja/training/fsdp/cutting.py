@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import distribute_tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from koja.distributed.blocks import is_slice, local_shard, sample_of
+from koja.distributed.blocks import is_slice
 from koja.errors import InputError
 
 _replaced = WeakTensorKeyDictionary()
@@ -61,6 +61,7 @@ def cut(block: Any, mesh: DeviceMesh) -> None:
     except (ValueError, NotImplementedError) as error:
         raise InputError(f"trainer.strategy=fsdp cannot shard this model: {error}") from error
     _replaced.update((weight, True) for weight in wholes)
+    type(block).__deepcopy__ = _refuse_copy  # FSDP has made this class for this one block.
     block.set_force_sum_reduction_for_comms(True)
     block.set_gradient_divide_factor(1.0)  # The losses are weighted by records already.
     if hasattr(block, "set_reduce_scatter_unused_params"):  # Only newer versions of torch have this.
@@ -76,35 +77,34 @@ class EarlyCuts:
     """The blocks that a constructor passes to `koja.shard_block`."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
-        self._mesh, self._samples = mesh, dict[nn.Module, dict[Place, Tensor]]()
-        self._handles: list[Any] = []
+        self._mesh, self._blocks = mesh, list[nn.Module]()
 
     def add(self, block: nn.Module) -> None:
-        if isinstance(block, nn.ModuleList | nn.ModuleDict) or block in self._samples:
+        if isinstance(block, nn.ModuleList | nn.ModuleDict | FSDPModule):
             raise InputError("koja.shard_block takes one block with a forward method, and takes it only once.")
         cut(block, self._mesh)
         block.register_load_state_dict_pre_hook(_slice_what_is_loaded)
-        self._note_values(block)
-        self._handles.append(block.register_load_state_dict_post_hook(self._note_values))
+        self._blocks.append(block)
 
     def check(self, module: nn.Module) -> None:
-        """Refuse what the constructor did to a block after the cut. Random values would repeat in every slice."""
-        for handle in self._handles:
-            handle.remove()
+        """Refuse a weight that came into a block after the cut, since no rank would share its gradient."""
         names = {layer: name for name, layer in module.named_modules()}
-        for block, samples in self._samples.items():
+        owners: dict[Tensor, nn.Module] = {}
+        for block in self._blocks:
             if block not in names or block is module:
                 raise InputError(f"A {type(block).__name__} went to koja.shard_block, but is no layer of the model.")
             for place in places_in(block):
-                own = sample_of(local_shard(place.weight))
-                if place not in samples or not is_slice(place.weight) or not own.equal(samples[place].to(own.dtype)):
+                if not is_slice(place.weight) or owners.setdefault(place.weight, block) is not block:
                     raise InputError(
-                        f"{names[place.layer]}.{place.name} was changed after koja.shard_block had cut it. Initialise "
-                        "a block, and add any layers to it, before you pass it there."
+                        f"{names[place.layer]}.{place.name} was set after koja.shard_block had cut its block. Give a "
+                        "block all of its layers before you pass it there."
                     )
 
-    def _note_values(self, block: nn.Module, *_: Any) -> None:
-        self._samples[block] = {place: sample_of(local_shard(place.weight)) for place in places_in(block)}
+
+def _refuse_copy(block: nn.Module, _: Any) -> NoReturn:
+    raise InputError(
+        "Under fsdp, a block that is cut cannot be copied. Copy it before koja.shard_block, and pass both."
+    )
 
 
 def _slice_what_is_loaded(block: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

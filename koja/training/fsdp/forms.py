@@ -1,8 +1,10 @@
 """A sharded module has two forms: FSDP's for training, and a plain one that each rank can run alone."""
 
+import logging
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -11,10 +13,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
 from koja.contract import LayerOffer
+from koja.distributed.collectives import gather
 from koja.errors import InputError
 from koja.system.pulse import pulse
-from koja.training.fsdp.cutting import Place, cut, mesh_of, places_in
+from koja.training.agreement import Replicas
+from koja.training.fsdp.cutting import Place, cut, mesh_of, places_in, slice_like
+from koja.training.fsdp.guard import SliceGuard
 
+log = logging.getLogger(__name__)
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _Form = tuple[type, dict[str, Any]]
 """All that `fully_shard` changes in a module, apart from its weights: its class, its hooks and its `training_step`."""
@@ -27,7 +33,7 @@ class Shards:
     """Cuts a module's weights among the ranks. They are gathered for one micro-batch at a time.
 
     A block that is cut apart is gathered only while it runs, which saves the most memory. Every micro-batch must then
-    run each block equally often. In the plain form, the blocks of `blocks_to_shard()` are whole, whereas those of
+    run the blocks in the same order. In the plain form, the blocks of `blocks_to_shard()` are whole, whereas those of
     `koja.shard_block` are borrowed from the other ranks for each call.
     """
 
@@ -38,6 +44,9 @@ class Shards:
         within = {layer for block in early for layer in block.modules()}
         blocks = [block for layer in module.modules() for block in LayerOffer.of(layer).blocks_to_shard()]
         late = [*(block for block in blocks if block not in within), module]
+        self._module, self._calls, self._has_warned = module, list[int](), False
+        for number, unit in enumerate([*early, *late]):
+            unit.register_forward_pre_hook(partial(self._note_call, number))
         own_step = {name: value for name, value in vars(module).items() if name == "training_step"}
         for unit in late:
             cut(unit, mesh_of(device.type, ranks))
@@ -49,7 +58,30 @@ class Shards:
         self._plain_forms[-1][1].update(own_step)
         self._gathered = [(place, place.weight) for unit in late for place in places_in(unit)]
         self._loans = _Loans(early) if early else None
-        self.is_plain = False
+        self.has_whole_model, self._replicas = True, Replicas(allows_rounding=True)
+        self.is_plain = self.is_in_step = False
+
+    def _note_call(self, number: int, *_: Any) -> None:
+        if self.is_in_step:
+            self._calls.append(number)
+        elif not self.is_plain and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "A training hook runs the model. Under fsdp all ranks must do so together, or they wait for ever. "
+                "To run it on one rank, use on_validation_epoch_end."
+            )
+
+    def compare_ranks(self) -> None:
+        """Refuse ranks that have combined slices of different blocks, or changed only their own."""
+        calls, writes = zip(*gather([(self._calls, SliceGuard.writes)]), strict=True)
+        self._calls = []
+        if any(own != calls[0] for own in calls):
+            raise InputError(
+                "Under fsdp every micro-batch must run the blocks in the same order, and these did not. Leave such "
+                "blocks out of blocks_to_shard or koja.shard_block."
+            )
+        if len(set(writes)) > 1:
+            raise InputError("A hook changes the weights on some ranks only. Under fsdp, all must change their slices.")
 
     def unshard(self) -> None:
         """Give every rank the plain module. All ranks must call it, and `lend` before they next wait for each other."""
@@ -64,17 +96,25 @@ class Shards:
         if self._loans is not None:
             self._loans.serve()
 
-    def reshard(self) -> None:
+    def reshard(self, tick: int) -> None:
         self.lend()
+        wholes = {place.weight for place, _ in self._gathered}
+        self._replicas.check({name: own for name, own in self._module.named_parameters() if own in wholes}, tick)
+        with torch.no_grad():
+            for place, weight in self._gathered:  # A hook may have changed the whole one.
+                weight.to_local().copy_(slice_like(weight, place.weight.detach()).to_local())
         _put(self._gathered)
         self._set_forms(self._sharded_forms)
         self.is_plain = False
 
     def end(self) -> None:
-        """Leave rank 0 with the whole plain module, for exporting. Borrowed blocks go to its host."""
-        self.lend()
+        """Leave the plain module for the end hooks and the export. One with borrowed blocks goes to rank 0's host."""
+        self.compare_ranks()
+        self.unshard()
         if self._loans is not None:
-            self._loans.hand_over()
+            self.has_whole_model = dist.get_rank() == 0
+            self._loans.hand_over(place := "cpu" if self.has_whole_model else "meta")
+            self._module.to(place)
 
     def _set_forms(self, forms: list[_Form]) -> None:
         for unit, (kind, attributes) in zip(self._units, forms, strict=True):
@@ -109,14 +149,13 @@ class _Loans:
         while self._trade(None):
             pulse.beat()
 
-    def hand_over(self) -> None:
+    def hand_over(self, device: str) -> None:
         for handle in self._handles:
             handle.remove()
-        for slices in self._slices.values():
-            wholes = _gather(slices, keeps_requires_grad=True)
-            for _, weight in wholes:
-                weight.data = weight.data.cpu() if dist.get_rank() == 0 else torch.empty(0, dtype=weight.dtype)
-            _put(wholes)
+        for block, slices in self._slices.items():
+            _put(_gather(slices, keeps_requires_grad=True, device=device))
+            if device == "meta":
+                block.register_forward_pre_hook(_refuse_to_run)
 
     def _borrow(self, block: nn.Module, _: Any) -> None:
         self._trade(block)
@@ -133,11 +172,16 @@ class _Loans:
         return bool(requests.any())
 
 
-def _gather(slices: _Slices, *, keeps_requires_grad: bool) -> _Slices:
+def _refuse_to_run(*_: Any) -> NoReturn:
+    raise InputError("After training, only rank 0 has the blocks of koja.shard_block. Check trainer.is_global_zero.")
+
+
+def _gather(slices: _Slices, *, keeps_requires_grad: bool, device: str | None = None) -> _Slices:
     wholes: dict[Tensor, nn.Parameter] = {}
     for _, weight in slices:
         if weight not in wholes:
-            wholes[weight] = nn.Parameter(weight.detach().full_tensor(), keeps_requires_grad and weight.requires_grad)
+            values = weight.detach().full_tensor().to(device)
+            wholes[weight] = nn.Parameter(values, keeps_requires_grad and weight.requires_grad)
     return [(place, wholes[weight]) for place, weight in slices]
 
 

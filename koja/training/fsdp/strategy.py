@@ -1,18 +1,22 @@
 """The strategy for FSDP, which goes back to a plain module for validating and exporting."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import StochasticWeightAveraging, WeightAveraging
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from koja.errors import InputError
 from koja.runs.background import spare_copy
 from koja.runs.checkpoint_format import large_tensors, optimizer_states, read_parts_of
 from koja.training.fsdp.cutting import slice_like
 from koja.training.fsdp.forms import Shards
+from koja.training.fsdp.guard import SliceGuard
 from koja.training.step.strategy import DistributedStepping
 
 
@@ -54,19 +58,26 @@ class ShardedStepping(DistributedStepping):
     def on_validation_end(self) -> None:
         """Shard the module again. Lightning calls this after the module's and the callbacks' hooks of this name."""
         assert self.shards is not None
-        self.shards.reshard()
+        self.shards.reshard(self.runner.stage.tick)
 
     def help_other_ranks(self) -> None:
         assert self.shards is not None
         self.shards.lend()
 
-    def on_train_end(self) -> None:
+    def guarding(self) -> AbstractContextManager[Any]:
+        return SliceGuard()
+
+    def training_step(self, *args: Any) -> Any:
         assert self.shards is not None
-        self.shards.end()
+        self.shards.is_in_step = True
+        output = super().training_step(*args)
+        self.shards.is_in_step = False
+        self.shards.compare_ranks()
+        return output
 
     def teardown(self) -> None:
         self.optimizers = []  # Their sharded state cannot move to the CPU.
-        if self.shards is None or self.shards.is_plain:
+        if self.shards is None or (self.shards.is_plain and self.shards.has_whole_model):
             super().teardown()
 
     def _for_saving(self, state: dict[str, Any]) -> dict[str, Any]:
@@ -84,11 +95,16 @@ class ShardedStepping(DistributedStepping):
 class UnshardCallback(Callback):
     """Ranks validate different numbers of batches, and rank 0 exports alone, so both need the plain module."""
 
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
+                raise InputError(f"{type(callback).__name__} keeps a whole copy of the model. Use trainer=ddp for it.")
+
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         trainer.strategy.unshard()  # type: ignore[attr-defined]
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.on_validation_start(trainer, module)
+        trainer.strategy.shards.end()  # type: ignore[attr-defined]
 
 
 def _state_like(weight: Any, value: Any) -> Any:

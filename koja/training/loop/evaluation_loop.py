@@ -38,12 +38,13 @@ class EvaluationLoop(_EvaluationLoop):
         self.setup_data()
         assert self._combined_loader is not None
         trainer, metrics, seed = self.trainer, self.runner.metrics, self.runner.stage.seed
-        device, help_other_ranks = trainer.lightning_module.device, trainer.strategy.help_other_ranks  # type: ignore[attr-defined]
+        strategy: Any = trainer.strategy
+        device = trainer.lightning_module.device
         self.batch_progress.reset_on_run()
         reseed(seed, "validation start", device=device)
-        with self.around_hooks():
+        with self.around_hooks(), strategy.guarding():
             self.on_run_start()
-            help_other_ranks()
+            strategy.help_other_ranks()
         for place, (loader, batches) in enumerate(zip(self._combined_loader.flattened, self.max_batches, strict=True)):
             metrics.dataloader_idx = place if self.num_dataloaders > 1 else None
             for step in loader:
@@ -51,13 +52,13 @@ class EvaluationLoop(_EvaluationLoop):
                     break
                 self.batch_progress.is_last_batch = step.index == batches - 1
                 self._run_batch(step, metrics.dataloader_idx)
-        help_other_ranks()
+        strategy.help_other_ranks()
         metrics.dataloader_idx = None
         metrics.collect(metrics.validation)
         reseed(seed, "validation end", device=device)
-        with self.around_hooks():
+        with self.around_hooks(), strategy.guarding():
             self._on_evaluation_epoch_end()
-            help_other_ranks()
+            strategy.help_other_ranks()
             metrics.collect(metrics.validation)
             self._on_evaluation_end()
             metrics.collect(metrics.validation)

@@ -101,7 +101,10 @@ class MicroBatchRunner:
         for optimizer in self.module.trainer.optimizers:
             for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
                 if weight not in known and self.is_sharded:
-                    raise InputError("Under fsdp, every tensor of an optimiser must be a parameter of the module.")
+                    raise InputError(
+                        "Under fsdp, every tensor of an optimiser must be a parameter of the module. Collect them in "
+                        "configure_optimizers, since cutting replaces them."
+                    )
                 if weight not in known:  # An optimiser may train a tensor that the module does not list.
                     known.add(weight)
                     self.parameters.append(weight)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -111,6 +111,10 @@ class _Stepping(_Base):  # type: ignore[misc, valid-type]
             yield
         finally:
             self._keeps_slices = False
+
+    def guarding(self) -> AbstractContextManager[Any]:
+        """Wrap the user's hooks in this, which under FSDP refuses what would go wrong on a slice of a weight."""
+        return nullcontext()
 
     def help_other_ranks(self) -> None:
         """Call this in a validation before waiting for the other ranks, which may need this rank's slices."""

@@ -118,8 +118,13 @@ def test_such_a_model_starts_from_another_run_and_is_amended(run, tmp_path):
 @pytest.mark.parametrize(
     ("mistake", "advice"),
     [
-        ("initialised", "blocks.2.layers.3.weight was changed after"),
-        ("extended", "blocks.2.layers.4.weight was changed after"),
+        ("initialised", "random values for it would repeat"),
+        ("late", "random values for it would repeat"),
+        ("rows", "would reach only a copy"),
+        ("norm", "would cover only that slice"),
+        ("one rank", "on some ranks only"),
+        ("order", "in the same order"),
+        ("extended", "blocks.2.layers.4.weight was set after"),
         ("tied", "cannot share a weight with a layer outside it"),
         ("meta", "last.weight is on the meta device"),
     ],
