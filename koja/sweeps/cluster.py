@@ -12,6 +12,7 @@ from typing import Any
 
 import submitit
 
+from koja.data.cache import digest
 from koja.errors import InputError, KojaError, check_number
 from koja.runs.places import lasting_folder
 from koja.sweeps.jobs import Job
@@ -35,6 +36,10 @@ class ClusterJob:
     def __init__(self, cluster: "Cluster", job: Job) -> None:
         self._cluster, self._job, self._is_stopping = cluster, job, False
         self._submitted = cluster.find(job)
+        self._is_outdated = self._submitted is not None and cluster.has_other_arguments(job)
+        """Whether an earlier start of the sweep submitted it, with other arguments. It is then submitted again."""
+        if self._is_outdated and not job.run.has_started():
+            self._submitted.cancel(check=False)
         self._news, self._active_at = "", time.monotonic()
         self._furthest, self._vain_starts = self._summary().get("ticks", 0), 0
         self.exit_code()
@@ -54,7 +59,9 @@ class ClusterJob:
             return 0
         if self._is_stopping:
             return 128 + signal.SIGTERM
-        lacks_files = code == 0 or (code is None and entry.state == "COMPLETED")
+        if self._is_outdated:
+            submitted, self._is_outdated = None, False
+        lacks_files = submitted is not None and (code == 0 or (code is None and entry.state == "COMPLETED"))
         if lacks_files and time.monotonic() - self._active_at < _FILE_DELAY_SECONDS:
             return None
         if submitted is not None and (code := self._judge(entry, code)) is not None:
@@ -78,8 +85,8 @@ class ClusterJob:
             cause = "left Slurm's queue" if entry.state == FORGOTTEN else f"ended as {entry.state}"
             return self._try_again(cause, output, counts=entry.state != "PREEMPTED")
         status = summary.get("status")
-        if code is None and (status == "interrupted" or (status, entry.state) == ("running", "CANCELLED")):
-            log.warning("%s ended as %s. %s", self._name, entry.state, output)
+        if code is None and (status == "interrupted" or (entry.state == "CANCELLED" and status in ("running", None))):
+            log.warning("%s ended as %s%s", self._name, entry.state, f". {output}" if summary else " before it began.")
             return TIME_LIMIT_EXIT_CODE
         if code is None:
             return self._fail(f"ended as {entry.state}{'' if summary else ' before its run began'}. {output}")
@@ -174,6 +181,7 @@ class Cluster:
             log.warning("Slurm refuses another job for now: %s", error)
             self._refused_at = time.monotonic()
             return None
+        write_text(self._file(job, "arguments"), digest(repr(job.config)))
         write_text(self._file(job, "id"), submitted.job_id)
         if self._queue is not None:
             self._queue.add(submitted.job_id)
@@ -204,6 +212,10 @@ class Cluster:
             return None
         self._submitted[job] = submitit.SlurmJob(self._logs, id)
         return self._submitted[job]
+
+    def has_other_arguments(self, job: Job) -> bool:
+        file = self._file(job, "arguments")
+        return file.is_file() and file.read_text() != digest(repr(job.config))
 
     def _file(self, job: Job, kind: str) -> Path:
         return self._logs / f"{job.folder.name}.{kind}"

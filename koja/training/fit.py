@@ -1,8 +1,10 @@
 """Fits one segment of a run with Lightning's Trainer."""
 
 import logging
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from lightning_fabric.utilities.exceptions import MisconfigurationException
@@ -16,6 +18,7 @@ from koja.errors import InputError
 from koja.runs.checkpoint_format import Checkpoint, Identity, RunState
 from koja.runs.first_weights import FirstWeights, supply_dropped_weights
 from koja.seeding import reseed
+from koja.system.display import short
 from koja.system.signals import StopSignals
 from koja.training.amendment.effect import Amendment
 from koja.training.callbacks.checkpoint import CheckpointCallback
@@ -110,7 +113,7 @@ def fit(attempt: Attempt, ready: ReadySegment, *, is_thorough: bool) -> None:
         attempt.deadline,
         attempt.replayed_ticks,
     )
-    _warn_of_idle_ranks(stage, attempt.ranks.size)
+    _warn_of_idle_ranks(stage, attempt.ranks.size, attempt.metrics.run.path)
 
     runner = MicroBatchRunner(config, stage, attempt.ranks, model.module)
     runner.metrics.attach(model.module)
@@ -168,10 +171,13 @@ def fit(attempt: Attempt, ready: ReadySegment, *, is_thorough: bool) -> None:
         attempt.metrics.end_stage()
 
 
-def _warn_of_idle_ranks(stage: Stage, ranks: int) -> None:
+def _warn_of_idle_ranks(stage: Stage, ranks: int, run: Path) -> None:
     if ranks > 1 and (idle := ranks - stage.usual_micro_batches()) > 0:
         records = len(stage.schedule[min(stage.step, stage.steps - 1)])
-        key = f"data.micro_batch_size={records // ranks}" if records >= ranks else f"data.batch_size={ranks}"
-        key += "" if records >= ranks else f" {stage.config.key('data.micro_batch_size')}=1"
-        advice = f"To use them, type {stage.config.key(key)}, with amend=true if you resume this run"
+        sizes = {"micro_batch_size": max(1, records // ranks)} | ({"batch_size": ranks} if records < ranks else {})
+        keys = " ".join(
+            f"{'' if name in stage.config.values['data'] else '+'}{stage.config.key(f'data.{name}')}={size}"
+            for name, size in sizes.items()
+        )
+        advice = f"To use them, type {keys} for a new run, or add it to resume={shlex.quote(short(run))} amend=true"
         log.warning("%d of %d ranks are idle: steps have too few micro-batches. %s.", idle, ranks, advice)

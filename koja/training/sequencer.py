@@ -193,7 +193,12 @@ class _Sequencer:
                 fit(attempt, ready, is_thorough=self._is_thorough)
             except Troubled as troubled:
                 self._recover(troubled.trouble, ready.stage, attempt.metrics)
-            except (RuntimeError, MemoryError) as error:
+            except (RuntimeError, MemoryError, ValueError) as error:
+                if "Expected more than 1 value per channel" in str(error):
+                    error.add_note(
+                        "BatchNorm has met a micro-batch of one record. Set a data.micro_batch_size that leaves none "
+                        "over, in an epoch's last batch too."
+                    )
                 if "mixed torch.Tensor and DTensor" in str(error):
                     error.add_note("Under fsdp, use a block's weights only within its forward method.")
                 if is_out_of_memory(error):

@@ -4,7 +4,7 @@ import pytest
 from support import TOY_CONF, koja, summary
 
 from koja.config.compose import Request
-from koja.config.filling import choose_micro_batches
+from koja.config.filling import choose_micro_batches, take_micro_batches
 from koja.config.overrides import parse
 
 KEY = "data.micro_batch_size"
@@ -21,6 +21,7 @@ KEY = "data.micro_batch_size"
         ("data=ud", 64, {KEY: 2}),
         ("data=ud bitwise=true", 4, {}),
         ("data=ud", 1, {}),
+        ("data=ud data.batch_size=9", 8, {KEY: 3}),
     ],
 )
 def test_only_kojas_own_sizes_are_lowered(typed, ranks, expected):
@@ -31,6 +32,17 @@ def test_only_kojas_own_sizes_are_lowered(typed, ranks, expected):
 def test_a_size_in_the_users_files_is_left_alone():
     request = Request([parse("data=stream"), parse("model=regressor")], TOY_CONF)
     assert choose_micro_batches(request, request.compose(), 64) == {}
+
+
+def test_a_linked_folder_is_the_users_too_and_a_file_that_is_not_used_takes_no_choice_back(tmp_path):
+    (tmp_path / "shared").mkdir(), (tmp_path / "conf").mkdir()
+    (tmp_path / "shared" / "mine.yaml").write_text("# @package _global_\ndata: {micro_batch_size: 16}\n")
+    (tmp_path / "conf" / "experiment").symlink_to(tmp_path / "shared")
+    request = Request([parse("data=ud"), parse("experiment=mine")], tmp_path / "conf")
+    assert choose_micro_batches(request, request.compose(), 2) == {}
+    request = Request([parse("data=ud")], tmp_path / "conf")
+    take_micro_batches(request, config := request.compose(), {KEY: 8})
+    assert config["data"]["micro_batch_size"] == 8
 
 
 def test_the_choice_is_recorded_and_holds_when_the_command_is_repeated_on_other_devices(run):

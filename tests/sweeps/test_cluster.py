@@ -7,6 +7,7 @@ import pytest
 from support import TOY, assert_same_run, koja, summary
 from support.slurm import wait_for
 
+from koja.config.overrides import parse
 from koja.sweeps import cluster, slurm_queue
 from koja.sweeps.cluster import Cluster
 from koja.sweeps.jobs import Job, JobRequest
@@ -50,7 +51,7 @@ def start(slurm, tmp_path, monkeypatch):
     def launcher(line, **flags):
         options = {"setup": f"{line}; exit", "additional_parameters": flags}
         sweep = Cluster(tmp_path, 2, options, is_slurm=True)
-        return lambda name: sweep.start(Job(JobRequest(), tmp_path / name), 0)
+        return lambda name, *typed: sweep.start(Job(JobRequest([*map(parse, typed)]), tmp_path / name), 0)
 
     return launcher
 
@@ -76,8 +77,15 @@ def test_a_job_is_followed_through_suspension_a_hold_and_a_new_start_of_the_swee
     found = start("sleep 600")("first")
     assert slurm.run("squeue", "--noheader", "--format=%i") == "1"
     slurm.run("scancel", 1)
-    assert wait_for(found.exit_code) == 1
-    assert "ended as CANCELLED before its run began" in caplog.text
+    assert wait_for(found.exit_code) == 75
+    assert "ended as CANCELLED before it began" in caplog.text
+
+
+def test_a_queued_job_with_other_arguments_gives_way_to_a_new_one(slurm, start, tmp_path):
+    submit = start("sleep 600", hold=True)
+    submit("first")
+    again = submit("first", "seed=1")
+    follow(again, lambda: slurm.run("squeue", "--noheader", "--format=%i") == "2")
 
 
 def test_a_job_that_loses_its_node_is_submitted_again_and_a_closed_queue_is_waited_for(slurm, start, monkeypatch):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
 from koja.contract import LayerOffer
+from koja.distributed.blocks import local_shard
 from koja.distributed.collectives import gather
 from koja.errors import InputError
 from koja.system.pulse import pulse
@@ -102,7 +103,7 @@ class Shards:
         self._replicas.check({name: own for name, own in self._module.named_parameters() if own in wholes}, tick)
         with torch.no_grad():
             for place, weight in self._gathered:  # A hook may have changed the whole one.
-                weight.to_local().copy_(slice_like(weight, place.weight.detach()).to_local())
+                weight.to_local().copy_(local_shard(slice_like(weight, place.weight.detach())))
         _put(self._gathered)
         self._set_forms(self._sharded_forms)
         self.is_plain = False
