@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from koja.contract import Field as Field
+    from koja.contract import OnnxGraph as OnnxGraph
     from koja.contract import RunContext as RunContext
     from koja.contract import Service as Service
     from koja.data.adapters import FromDataModule as FromDataModule
@@ -27,7 +28,7 @@ __version__ = "0.2.0"
 
 # A name is imported when it is first used, so that `koja --help` and inference need not wait for Lightning.
 _NAMES_BY_MODULE = {
-    "koja.contract": ["Field", "RunContext", "Service"],
+    "koja.contract": ["Field", "OnnxGraph", "RunContext", "Service"],
     "koja.data.adapters": ["FromDataModule", "FromDatasets"],
     "koja.data.module": ["DataReport", "ScheduledDataModule"],
     "koja.data.schedule": ["EpochSchedule", "Schedule", "ShuffledSchedule"],

@@ -85,6 +85,21 @@ class Service:
 
 
 @dataclass(frozen=True)
+class OnnxGraph:
+    """One file of `koja export --format onnx`."""
+
+    module: Any
+    """The `nn.Module` whose `forward` is exported. It takes tensors, and returns one or a tuple of them."""
+    inputs: Mapping[str, Sequence[str]]
+    """The name of each input, with a name for each of its leading axes that may have any size."""
+    outputs: Sequence[str]
+    examples: Sequence[Sequence[Any]]
+    """Inputs of several sizes. The first is traced, and needs sizes above 1. onnxruntime must agree on all."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What a user of the file needs to know, such as labels. Each value is stored in its metadata, as JSON."""
+
+
+@dataclass(frozen=True)
 class NetworkOffer(_Offer):
     """What the exported network may define. That is `model.network` if the config has one, and else the module."""
 
@@ -94,6 +109,12 @@ class NetworkOffer(_Offer):
     """`service()` returns the page and the route that `koja serve` gives the network."""
     move_other_parts: Callable[[Any], None] | None = None
     """`move_other_parts(device)` moves what `to` does not reach, when the network is loaded onto a GPU."""
+    onnx_graphs: Callable[[], Mapping[str, OnnxGraph]] | None = None
+    """`onnx_graphs()` returns what `koja export --format onnx` writes, by the files' names without their suffix."""
+    save_for_transformers: Callable[[Path], str] | None = None
+    """`save_for_transformers(folder)` writes the network for Transformers itself, and names the call that loads it."""
+    save_for_saelens: Callable[[Path, Path], None] | None = None
+    """`save_for_saelens(folder, final_folder)` writes for SAELens, into a folder that will get the second name."""
 
 
 @dataclass(frozen=True)

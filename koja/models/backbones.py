@@ -185,7 +185,11 @@ def save_skeleton(folder: Path, config: Any, tokenizer: Tokenizer | None = None)
     """Save a backbone's config and tokenizer. Its weights are saved with the rest of the run's model."""
     (folder / "config.json").write_text(config.to_json_string(use_diff=False), encoding="utf-8")
     if tokenizer is not None:
-        (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
+        save_tokenizer(folder, tokenizer)
+
+
+def save_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
 
 
 def load_skeleton(folder: Path, kind: str = "AutoModel") -> Any:

@@ -20,7 +20,7 @@ class BidirectionalLSTM(nn.Module):
             # torch picks its kernel before autocast has acted, and some processors lack that one in bfloat16.
             states = states.to(torch.get_autocast_dtype("cpu"))
         steps = torch.arange(states.shape[1], device=states.device)
-        mirror = (lengths[:, None] - 1 - steps) % len(steps)
+        mirror = lengths[:, None] - 1 - steps + torch.where(steps < lengths[:, None], 0, steps[-1] + 1)
         return torch.cat([self.ahead(states)[0], take(self.back(take(states, mirror))[0], mirror)], -1)
 
 
@@ -39,5 +39,5 @@ class SequenceDropout(nn.Module):
 
 def take(states: Tensor, steps: Tensor) -> Tensor:
     """Gather each sequence's states at the positions in `steps`, whose shape is [sequences, any number]."""
-    starts = torch.arange(len(states), device=states.device)[:, None] * states.shape[1]
+    starts = torch.arange(states.shape[0], device=states.device)[:, None] * states.shape[1]
     return states.flatten(0, 1).index_select(0, (steps + starts).flatten()).unflatten(0, steps.shape)

@@ -8,6 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -68,7 +69,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def send(values: Tensor | Sequence[float], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+def send(values: Tensor | Sequence[Any], device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy values from the host to `device` without waiting for it, as `torch.tensor(values, device=device)` would."""
     tensor = torch.as_tensor(values, dtype=dtype)
     if device.type == "cuda" and tensor.is_cpu:

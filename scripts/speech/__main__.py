@@ -11,8 +11,10 @@ def main() -> None:
     batches.add_argument("manifest", type=Path)
     batches.add_argument("--rounds", type=int, default=3)
     speed = parts.add_parser("transcribe", help="the real-time factor, on clips and on one long recording")
-    speed.add_argument("run", type=Path)
-    speed.add_argument("manifest", type=Path, help="a CSV of path and text")
+    joined = parts.add_parser("joined", help="the error rate and the words' times, on clips joined with pauses")
+    for part in (speed, joined):
+        part.add_argument("run", type=Path)
+        part.add_argument("manifest", type=Path, help="a CSV of path and text")
     speed.add_argument("--minutes", type=float, default=60)
     arguments = parser.parse_args()
     # Imported late, so that transcription's peak memory is without Lightning.
@@ -26,6 +28,10 @@ def main() -> None:
 
             batching.padding_beside_lhotse(arguments.manifest)
             batching.rate_beside_random_batches(arguments.manifest, arguments.rounds, Path(work))
+        elif arguments.part == "joined":
+            from scripts.speech.joined import joined_clips
+
+            joined_clips(arguments.run, arguments.manifest, Path(work))
         else:
             from scripts.speech.transcribing import real_time_factor
 

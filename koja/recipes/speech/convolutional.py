@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from koja.contract import OnnxGraph
 from koja.data.rows import length_mask
 from koja.errors import check_counts, check_number
 from koja.models.layers import BidirectionalLSTM, SequenceDropout
 from koja.recipes.speech.alphabet import BLANK
+from koja.recipes.speech.onnx_graphs import graphs_of
 from koja.recipes.speech.recogniser import Mask, Recogniser
 from koja.system.devices import send
 
@@ -96,3 +98,6 @@ class ConvolutionalRecogniser(Recogniser):
         for block in self.blocks:
             states = block(states, steps)
         return self.head(states)
+
+    def onnx_graphs(self) -> dict[str, OnnxGraph]:
+        return graphs_of(self)

@@ -44,11 +44,14 @@ class Features:
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """[frames, width] in half precision, as the cache keeps them."""
-        wave = torch.tensor(samples, dtype=torch.float64)
+        return self.of_samples(torch.tensor(samples, dtype=torch.float64)).half().numpy()
+
+    def of_samples(self, samples: Tensor) -> Tensor:
+        wave = samples.double()
         wave = ((wave - wave.mean()) / (wave.std(correction=0) + 1e-12)).float()
-        wave = torch.nn.functional.pad(wave, (0, -len(wave) % self.hop))
+        wave = torch.nn.functional.pad(wave, (0, self.hop - 1 - (wave.shape[0] - 1) % self.hop))
         if self.kind == "waveform":
-            return wave.view(-1, self.hop).half().numpy()
+            return wave.view(-1, self.hop)
         window = self._window
         spectrum = torch.stft(
             wave, self._points, self.hop, len(window), window, pad_mode="constant", return_complex=True
@@ -56,7 +59,7 @@ class Features:
         squares = torch.view_as_real(spectrum).square()
         energy = (squares[..., 0] + squares[..., 1]).contiguous().T[:-1] @ self._mel_filters
         bands = (energy / (energy.mean() + 1e-20) + _FLOOR).log()
-        return (bands if self.kind == "log_mel" else bands @ self._cosines).half().numpy()
+        return bands if self.kind == "log_mel" else bands @ self._cosines
 
     @property
     def _points(self) -> int:

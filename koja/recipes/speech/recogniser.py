@@ -2,7 +2,6 @@
 
 import logging
 import os
-import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, overload
@@ -28,17 +27,18 @@ from koja.recipes.speech.audio import (
     read_blocks,
 )
 from koja.recipes.speech.decoding import BeamSearch, greedy
-from koja.recipes.speech.features import Features
+from koja.recipes.speech.features import FRAMES_PER_SECOND, Features
 from koja.recipes.speech.language_model import LanguageModel
-from koja.recipes.speech.pauses import cut_at_pauses
+from koja.recipes.speech.pauses import Tape, cut_between_words, widened
 from koja.recipes.speech.serving import transcribe_service
+from koja.recipes.speech.transcript import Transcript
+from koja.recipes.speech.words import Aligned, Word, align
 from koja.system.display import expand
 
 log = logging.getLogger(__name__)
 Audio = str | os.PathLike[str] | np.ndarray | Tensor
 Mask = Callable[[Tensor, Tensor, int], Tensor]
 """SpecAugment, given states, their lengths and the frames in one of their steps."""
-_FRAMES_AT_ONCE = 4000
 _MIN_PIECE_FRAMES, _MAX_PIECE_FRAMES = 200, 3000
 
 
@@ -61,10 +61,10 @@ class Recogniser(nn.Module, ABC):
         """Logits, [clips, steps, alphabet]. A clip's first `outputs(frames)` do not depend on the rest of its batch."""
 
     def outputs(self, frames: Tensor) -> Tensor:
-        return -(-frames // self.frames_per_output)
+        return (frames + self.frames_per_output - 1) // self.frames_per_output
 
     def decode(self, logits: Tensor, frames: Tensor, *, language_model: bool = True) -> list[str]:
-        scores = logits.float().log_softmax(-1).nan_to_num(-1e4).cpu().numpy()
+        scores = _log_probabilities(logits)
         clips = [own[:steps] for own, steps in zip(scores, self.outputs(frames).tolist(), strict=True)]
         return [self.search(own) if self.search and language_model else greedy(own, self.alphabet) for own in clips]
 
@@ -80,16 +80,20 @@ class Recogniser(nn.Module, ABC):
             if not isinstance(audio, Iterable) or isinstance(audio, bytes):
                 raise InputError(f"transcribe takes paths or arrays of samples, not {type(audio).__name__}.")
             return [self.transcribe(own, sample_rate, language_model=language_model) for own in audio]
-        if isinstance(audio, np.ndarray | Tensor):
-            blocks = self._array_blocks(audio, sample_rate)
-        else:
-            blocks = self._file_blocks(audio)
+        return self.listen(audio, sample_rate, language_model=language_model).text
+
+    def listen(self, audio: Audio, sample_rate: int | None = None, *, language_model: bool = True) -> Transcript:
+        """Transcribe one recording, with the times of its words."""
+        if not isinstance(audio, str | os.PathLike | np.ndarray | Tensor):
+            raise InputError(f"listen takes one path or array of samples, not {type(audio).__name__}.")
+        is_array = isinstance(audio, np.ndarray | Tensor)
+        blocks = self._array_blocks(audio, sample_rate) if is_array else self._file_blocks(audio)  # type: ignore[arg-type]
+        tape = Tape(blocks, self.features.hop, self.piece_frames)
         try:
-            pieces = cut_at_pauses(blocks, self.piece_frames, self.features.hop)
-            texts = self._transcribe_pieces((own for own in pieces if not is_silent(own)), language_model)
-            return " ".join(filter(None, texts)) if " " in self.alphabet.letters else _join(texts)
+            words = [*self._words(tape, language_model)]
         except AudioError as error:
-            raise InputError(f"{'The array' if isinstance(audio, np.ndarray | Tensor) else audio}: {error}.") from error
+            raise InputError(f"{'The array' if is_array else audio}: {error}.") from error
+        return Transcript(words, tape.samples_read / self.features.sample_rate, " " in self.alphabet.letters)
 
     def warn_of_foreign_features(self) -> None:
         if self.from_records:
@@ -127,23 +131,31 @@ class Recogniser(nn.Module, ABC):
         rate = self.features.sample_rate
         yield samples if sample_rate == rate else soxr.resample(samples, sample_rate, rate)
 
+    def _words(self, tape: Tape, language_model: bool) -> Iterator[Word]:
+        hop = self.features.hop
+        while (piece := tape.next_piece()) is not None:
+            words, end = self._hear(piece.samples, language_model), -(-len(piece.samples) // hop)
+            if piece.ends_in_speech:
+                end = cut_between_words(piece.samples, hop, [own.steps for own in words])
+            limit = piece.first_frame + min(end, len(piece.samples) // hop)
+            spans = widened(piece.samples, hop, [own.steps for own in words]) if words else []
+            for (word, marked, confidence), frames in zip(words, spans, strict=True):
+                if marked.start < end:
+                    start, stop = (int(min(piece.first_frame + own, limit)) for own in (frames.start, frames.stop))
+                    yield Word(word, start / FRAMES_PER_SECOND, stop / FRAMES_PER_SECOND, round(confidence, 4))
+            tape.advance(end)
+
     @torch.no_grad()
-    def _transcribe_pieces(self, pieces: Iterator[np.ndarray], language_model: bool) -> Iterator[str]:
-        count, device = max(1, _FRAMES_AT_ONCE // self.piece_frames), next(self.parameters()).device
-        while rows := [{"features": self.features(piece)} for _, piece in zip(range(count), pieces, strict=False)]:
-            batch = Padded.stack(rows).to(device)
-            frames = batch.lengths["features"]
-            yield from self.decode(self(batch["features"], frames), frames, language_model=language_model)
+    def _hear(self, samples: np.ndarray, language_model: bool) -> list[Aligned]:
+        """Return a piece's words, with their steps counted in frames."""
+        if len(samples) < self.features.hop or is_silent(samples):
+            return []
+        batch = Padded.stack([{"features": self.features(samples)}]).to(next(self.parameters()).device)
+        logits = self(batch["features"], frames := batch.lengths["features"])
+        (text,), size = self.decode(logits, frames, language_model=language_model), self.frames_per_output
+        words = align(text, _log_probabilities(logits)[0, : int(self.outputs(frames))], self.alphabet)
+        return [own._replace(steps=range(own.steps.start * size, own.steps.stop * size)) for own in words]
 
 
-def _join(texts: Iterable[str]) -> str:
-    """With spaces, but between kana or Han characters."""
-    joined: list[str] = []
-    for text in filter(None, texts):
-        is_unspaced = joined and all(map(_is_unspaced, (joined[-1][-1], text[0])))
-        joined += [text] if is_unspaced or not joined else [" ", text]
-    return "".join(joined)
-
-
-def _is_unspaced(letter: str) -> bool:
-    return unicodedata.name(letter, "").startswith(("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC"))
+def _log_probabilities(logits: Tensor) -> np.ndarray:
+    return logits.float().log_softmax(-1).nan_to_num(-1e4).cpu().numpy()

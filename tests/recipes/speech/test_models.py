@@ -15,7 +15,6 @@ from koja.recipes.speech.convolutional import ConvolutionalRecogniser
 from koja.recipes.speech.decoding import BeamSearch, greedy
 from koja.recipes.speech.language_model import EDGE, LanguageModel, count_ngrams
 from koja.recipes.speech.module import CtcModule
-from koja.recipes.speech.pauses import cut_at_pauses
 from koja.recipes.speech.scores import Heard, error_rates
 from koja.recipes.speech.wav2vec2 import Wav2Vec2Recogniser
 from koja.seeding import reseed
@@ -129,12 +128,3 @@ def test_error_rates_equal_torchmetrics():
     said, heard = ["the cat sat", "안녕 하세요", "a"], ["the bat sat down", "", "a"]
     expected = {"WER": 100 * word_error_rate(heard, said).item(), "CER": 100 * char_error_rate(heard, said).item()}
     assert error_rates([*map(Heard, said, heard)]) == pytest.approx(expected)
-
-
-def test_long_audio_is_cut_in_its_pauses_and_nothing_is_lost():
-    is_loud = np.arange(3000 * 10) // 10 % 130 < 90
-    samples = (np.random.default_rng(0).normal(size=len(is_loud)) * (is_loud + 0.01)).astype(np.float32)
-    pieces = list(cut_at_pauses(np.array_split(samples, 7), 200, 10))
-    assert np.array_equal(np.concatenate(pieces), samples)
-    assert max(map(len, pieces)) <= 2000
-    assert not is_loud[np.cumsum([*map(len, pieces)])[:-1]].any()

@@ -5,15 +5,19 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+from itertools import groupby
 
 import numpy as np
+import onnxruntime
 import pytest
 import soundfile
 import soxr
-from support import koja, metrics
+import srt
+from support import ROOT, koja, metrics
 from support.recordings import sample_clips, write_audio, write_lines
 
 import koja as library
+from koja.data.rows import Padded
 from koja.errors import InputError
 from koja.recipes.speech.scores import Heard, error_rates
 
@@ -97,3 +101,50 @@ def test_the_model_folder_transcribes_alone_without_lightning(trained, tmp_path)
         [sys.executable, "-c", script, "transcribe", model, file], env={"PYTHONIOENCODING": "ascii"}
     )
     assert printed.decode() == f"{file}\t{text}\n"
+
+
+def test_a_long_recordings_words_are_those_of_its_clips_and_lie_within_them(trained, tmp_path):
+    recogniser, files = library.load(trained), [file for file, _, _ in sample_clips()[:24]]
+    parts = [part for file in files for part in (soundfile.read(file)[0], np.zeros(7000))]
+    write_audio(tmp_path / "long.wav", np.concatenate(parts), 8000)
+    edges = np.cumsum([0, *map(len, parts)]) / 8000
+    heard = json.loads(koja("transcribe", trained, "long.wav", "--format", "json", cwd=tmp_path).stdout)
+    assert (heard["path"], heard["text"]) == ("long.wav", " ".join(own["word"] for own in heard["words"]))
+    assert all(0 < own["confidence"] <= 1 and own["start"] < own["end"] for own in heard["words"])
+    by_clip = [
+        " ".join(own["word"] for own in heard["words"] if start <= own["start"] and own["end"] <= end)
+        for start, end in zip(edges[::2], edges[1::2], strict=False)
+    ]
+    assert error_rates([*map(Heard, recogniser.transcribe(files), by_clip)])["CER"] < 10
+
+
+def test_subtitles_go_to_the_output_or_to_a_file_for_each_recording(trained, tmp_path):
+    file, text, _ = sample_clips()[1]
+    for name in ("a/clip.wav", "a/b/clip.wav"):
+        write_audio(tmp_path / name, soundfile.read(file)[0], 8000)
+    printed = koja("transcribe", trained, file, "--format", "srt").stdout
+    assert [cue.content for cue in srt.parse(printed)] == [text]
+    command = "transcribe", trained, tmp_path / "a", "--format", "srt"
+    assert "Add --out DIR" in koja(*command, code=2).stderr
+    koja(*command, "--out", tmp_path / "out")
+    assert [(tmp_path / "out" / name).read_text() for name in ("clip.srt", "b/clip.srt")] == [printed] * 2
+    assert "exists already" in koja(*command, "--out", tmp_path / "out", code=2).stderr
+
+
+def test_onnxruntime_hears_what_koja_does_at_any_size(trained, tmp_path):
+    koja("export", trained, "--format", "onnx", "--out", tmp_path / "out")
+    features, model = (onnxruntime.InferenceSession(tmp_path / "out" / f"{own}.onnx") for own in ("features", "model"))
+    labels, recogniser = json.loads(model.get_modelmeta().custom_metadata_map["labels"]), library.load(trained)
+    files = [file for file, _, _ in sample_clips()[:4]]
+    clips = [features.run(None, {"samples": soundfile.read(file, dtype="float32")[0]})[0] for file in files]
+    batch = Padded.stack([{"features": own} for own in clips])
+    logits, steps = model.run(
+        None, {"features": batch["features"].numpy(), "frames": batch.lengths["features"].numpy()}
+    )
+    assert abs(logits - recogniser(batch["features"], batch.lengths["features"]).detach().numpy()).max() < 1e-4
+    heard = [
+        "".join(labels[at] for at, _ in groupby(own[:count].argmax(1)))
+        for own, count in zip(logits, steps, strict=True)
+    ]
+    assert [own.strip() for own in heard] == recogniser.transcribe(files, language_model=False)
+    assert str(ROOT).encode() not in (tmp_path / "out" / "model.onnx").read_bytes()
