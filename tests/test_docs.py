@@ -20,7 +20,7 @@ FEW_STEPS = {
     "stage2": ["experiment=names_tiny", "max_ticks=100", "stage1.max_ticks=100"],
     "ud": ["experiment=ud_tiny", "max_ticks=12", f"data.path={SAMPLE}"],
     "speech": ["experiment=speech_tiny", "max_ticks=18"],
-    "images": ["experiment=gan_tiny", "max_ticks=24"],
+    "images": ["experiment=gan_tiny", "max_ticks=24", "data.feature_model=null"],
     "text": ["experiment=sae_tiny", "max_ticks=400", "model.network.latents=2048"],
 }
 NOT_KOJA = ("make", "source", "pip", "torchrun", "pytest", "cd")
@@ -102,6 +102,8 @@ def made_tiny(words):
         return with_a_stopped_run(words)
     if NEEDS_HARDWARE.search(" ".join(words)):
         return [*words, "--cfg", "job"]
+    if keys.get("experiment") == "ud_fast":
+        return [*words, "model=ud_fast", *FEW_STEPS["ud"]]
     if words[0] not in ("train", "inspect") or "--config-dir" in words or keys.keys() & {"resume", "experiment"}:
         return words
     return [*(re.sub("trials=.*", "trials=2", word) for word in words), *FEW_STEPS[keys.get("data", "stage2")]]

@@ -8,6 +8,7 @@ trainer:
 model:
   _target_: koja.recipes.ud.embeds.module.EmbedsModule
   backbone: distilbert/distilgpt2  # NAME or NAME@REVISION on the Hugging Face Hub, or a folder
+  first_part_alone: true  # a backbone that looks ahead also learns to find words without the rows
   lr: 3e-4
   warmup: 0.1
   decay: linear

@@ -119,10 +119,13 @@ class LineStream(ExitStack):
         """Tell whether the next line has yet to be written, so that reading it would block."""
         return not any(self._ready) and not select.select([self._file], [], [], 0)[0]
 
-    def __iter__(self) -> Iterator[str]:
+    def blocks(self) -> Iterator[str]:
+        """Yield the text as it arrives, however long its lines are."""
         if self._file.isatty():
             print("Reading standard input; end it with Ctrl-D.", file=sys.stderr)
-        blocks = _decoded(self.name, unpacked_blocks(self._file, self.name), self._encoding, "--encoding")
-        for lines in line_lists(self.name, blocks, MAX_LINE_CHARACTERS):
+        yield from _decoded(self.name, unpacked_blocks(self._file, self.name), self._encoding, "--encoding")
+
+    def __iter__(self) -> Iterator[str]:
+        for lines in line_lists(self.name, self.blocks(), MAX_LINE_CHARACTERS):
             self._ready.extend(lines)
             yield from (self._ready.popleft() for _ in lines)

@@ -7,6 +7,7 @@ WAV2VEC2 = ROOT / "tests/release/stored/release-0.1.0/backbones/wav2vec2"
 RECIPES = {
     "names": ["experiment=names_tiny"],
     "ud_biaffine": ["experiment=ud_tiny"],
+    "ud_fast": ["experiment=ud_tiny", "model=ud_fast"],
     "ud_embeds": ["experiment=ud_tiny", "model=ud_embeds"],
     "ctc": ["experiment=speech_tiny"],
     "wav2vec2": [
@@ -24,6 +25,7 @@ def use(name, run, folder, *flags, **options):
     verb, *arguments = {
         "names": ["translate", "김민준", "--age", 30],
         "ud_biaffine": ["parse", text],
+        "ud_fast": ["parse", text],
         "ud_embeds": ["parse", text],
         "ctc": ["transcribe", sample_clips()[0][0]],
         "wav2vec2": ["transcribe", sample_clips()[0][0]],

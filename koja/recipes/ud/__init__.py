@@ -1,4 +1,4 @@
 """Universal Dependencies: from a treebank to a parser of raw text.
 
-Shared: sentences, conllu, sources, download, data, trees, parser, scores, module. The two models: biaffine/, embeds/.
+The three models are in biaffine/, fast/ and embeds/, and share all other files.
 """

@@ -179,6 +179,10 @@ def _check_tree(words: list[Word], places: list[tuple[int, str]]) -> None:
         raise BrokenSentenceError("more than one root", *roots[1])
 
 
+def looks_like_conllu(text: str) -> bool:
+    return any(line.count("\t") == 9 and line.startswith("1\t") for line in text.split("\n"))
+
+
 def write_sentence(sentence: Sentence, number: int, *, among_named: bool = False) -> str:
     """Ends with the blank line. `number` gives the id of a sentence that has none, unlike the ids of others."""
     lines = [comment for comment in sentence.comments if not _TEXT_COMMENT.match(comment)]
@@ -201,7 +205,7 @@ def write_sentence(sentence: Sentence, number: int, *, among_named: bool = False
 def _space_notes(sentence: Sentence, index: int) -> list[str]:
     after, is_last = sentence.tokens[index].after, index == len(sentence.tokens) - 1
     notes = []
-    if after != ("" if is_last else " "):
+    if after != ("" if is_last and not sentence.is_in_running_text else " "):
         notes.append(f"SpacesAfter={_escape(after)}" if after else "SpaceAfter=No")
     if index == 0 and sentence.before:
         notes.append(f"SpacesBefore={_escape(sentence.before)}")

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from koja.data.buckets import BucketedSchedule, interleave
-from koja.data.cache import digest
+from koja.data.cache import Arrays, cached_arrays, digest
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.rejects import Rejects, new_to_the_run
 from koja.data.schedule import Indices, cut
@@ -19,6 +19,7 @@ from koja.models.backbones import Backbone, BackboneChoice, keep_made_backbone, 
 from koja.readers.splits import check_training_split, find_split_files, seen_splits, split_of
 from koja.readers.text_files import check_encoding
 from koja.readers.unused import unused_columns, unused_files
+from koja.recipes.ud import splitter
 from koja.recipes.ud.download import OFFICIAL, fetch_treebank
 from koja.recipes.ud.files import find_splits, misnamed_parts
 from koja.recipes.ud.sentences import Sentence
@@ -47,7 +48,7 @@ class Treebank(ScheduledDataModule):
     loads_without_sums = True
     keys_that_may_change = ("repository",)
     batch_keys = ("mixing",)
-    fixed_keys = ("backbone*",)
+    fixed_keys: ClassVar[Sequence[str]] = ("backbone*",)
 
     def __init__(
         self,
@@ -131,6 +132,16 @@ class Treebank(ScheduledDataModule):
             make = partial(make_backbone, settings, lambda: (own.text for own in self.training), self.fingerprint())
             return keep_made_backbone(self.run_context.spec, settings, make)
         return self.backbone_choice.found
+
+    def spec(self) -> dict[str, Any]:
+        if (kept := self.run_context.spec) is not None:  # A run of koja 0.1 has no splitter to keep.
+            return {"backbone": list(self.backbone)} | {key: kept[key] for key in kept.keys() & {"splitter"}}
+
+        def learn() -> Arrays:
+            return Arrays({}, splitter.learn(list(self.training[: splitter.MAX_SENTENCES])))
+
+        learnt = cached_arrays("ud-splitter", [splitter.VERSION, self.fingerprint()], learn)
+        return {"backbone": list(self.backbone), "splitter": learnt.facts}
 
     @cached_property
     def lengths(self) -> np.ndarray:

@@ -15,8 +15,9 @@ from koja.models.optim import ScheduledAdamW
 from koja.readers.splits import scored_split
 from koja.recipes.ud.data import Treebank
 from koja.recipes.ud.parser import Document, Parser
-from koja.recipes.ud.scores import f1_scores
+from koja.recipes.ud.scores import f1_scores, sentence_f1
 from koja.recipes.ud.sentences import Sentence
+from koja.recipes.ud.splitter import may_run_on
 from koja.system.display import command
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,12 @@ class ParserModule(ScheduledAdamW):
             "sentences": len(gold),
             "from raw text": f1_scores(gold, from_text),
             "from gold words": f1_scores(gold, from_words),
+            **({"from running text": self._score_splitting(gold)} if self.network.splits_sentences else {}),
         }
+
+    def _score_splitting(self, gold: list[Sentence]) -> dict[str, float]:
+        found = self.network.cut(own.text + ("" if may_run_on(own) else " ") for own in gold)
+        return {"Sentences": sentence_f1([own.text for own in gold], [*found])}
 
     def view(self, data: Treebank) -> list[views.Section]:
         sentences = data.validation or data.training

@@ -8,7 +8,7 @@ import koja
 from koja.data.rejects import shown
 from koja.errors import InputError
 from koja.readers.text_files import LineStream, check_encoding
-from koja.recipes.ud.conllu import BrokenSentenceError, blocks, read_sentence, write_sentence
+from koja.recipes.ud.conllu import BrokenSentenceError, blocks, looks_like_conllu, read_sentence, write_sentence
 from koja.recipes.ud.sentences import Sentence
 from koja.verbs import add_run_arguments
 
@@ -20,7 +20,9 @@ _SENTENCES_AT_ONCE = 256
 def add_arguments(parser: ArgumentParser) -> None:
     add_run_arguments(parser)
     parser.add_argument("file", nargs="?", default="-", metavar="FILE", help="one sentence a line (default: stdin)")
-    parser.add_argument("--conllu", action="store_true", help="the input is CoNLL-U: keep its words, and analyse them")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument("--split-sentences", action="store_true", help="the input is running text: find its sentences")
+    kind.add_argument("--conllu", action="store_true", help="the input is CoNLL-U: keep its words, and analyse them")
     parser.add_argument("--encoding", metavar="NAME", help="of input that is not Unicode, such as cp949")
 
 
@@ -35,8 +37,10 @@ def run(arguments: Namespace) -> int:
         broken: list[BrokenSentenceError] = []
         if arguments.conllu:
             documents = map(parser.parse_words, _batches(_given_sentences(lines, broken), lines))
+        elif arguments.split_sentences:
+            documents = map(parser.parse_cut, _batches(parser.cut(_plain_text(lines.blocks(), lines.name)), lines))
         else:
-            documents = map(parser.parse, _batches(_text_lines(lines), lines))
+            documents = map(parser.parse, _batches(_plain_text(lines, lines.name), lines))
         for number, sentence in enumerate((sentence for document in documents for sentence in document), 1):
             text = write_sentence(sentence, number, among_named=arguments.conllu)
             sys.stdout.buffer.write(text.encode())  # UTF-8 in any locale
@@ -46,13 +50,13 @@ def run(arguments: Namespace) -> int:
     return 0
 
 
-def _text_lines(lines: LineStream) -> Iterator[str]:
+def _plain_text(pieces: Iterable[str], name: str) -> Iterator[str]:
     has_warned = False
-    for line in lines:
-        if not has_warned and line.count("\t") == 9 and line.startswith("1\t"):
-            log.warning("%s looks like CoNLL-U, and is being read as plain text. Did you mean --conllu?", lines.name)
+    for piece in pieces:
+        if not has_warned and looks_like_conllu(piece):
+            log.warning("%s looks like CoNLL-U, and is being read as plain text. Did you mean --conllu?", name)
             has_warned = True
-        yield line
+        yield piece
 
 
 def _given_sentences(lines: LineStream, broken: list[BrokenSentenceError]) -> Iterator[Sentence]:

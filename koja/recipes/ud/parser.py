@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from koja.errors import InputError
 from koja.recipes.ud.conllu import write_sentence
 from koja.recipes.ud.sentences import Sentence, Token, Word
 from koja.recipes.ud.serving import parse_service
+from koja.recipes.ud.splitter import Splitter
 from koja.recipes.ud.text import restore_spaces, simplify_spaces
 
 Request = str | Sentence
@@ -35,14 +37,39 @@ class Document(list[Sentence]):
 
 
 class Parser(nn.Module, ABC):
-    def parse(self, text: str | Iterable[str]) -> Document:
-        """One sentence for each line that is not blank, of a string or of each of several."""
+    def __init__(self, spec: dict[str, Any]) -> None:
+        super().__init__()
+        self._splitter = Splitter(spec["splitter"]) if "splitter" in spec else None
+
+    def parse(self, text: str | Iterable[str], *, split_sentences: bool = False) -> Document:
+        """Parse a string, or each of several. A line is a sentence, unless the parser is to `split_sentences`."""
         texts = [text] if isinstance(text, str) else list(text)
         if not all(isinstance(item, str) for item in texts):
             raise InputError("parse takes text. For sentences whose words are given, use parse_words.")
+        if split_sentences:
+            return self.parse_cut([own for item in texts for own in self.cut([_normal(item).lstrip("\ufeff")])])
         lines = [line.lstrip("\ufeff") for item in texts for line in re.split("[\r\n]", _normal(item))]
-        lines = [line for line in lines if line.strip()]
-        return Document(map(restore_spaces, self.answer([*map(simplify_spaces, lines)]), lines))
+        return Document(self._parse_each([line for line in lines if line.strip()]))
+
+    def cut(self, blocks: Iterable[str]) -> Iterator[str]:
+        """Cut one running text, which may arrive in any blocks, into the texts of its sentences."""
+        if self._splitter is None:
+            raise InputError(
+                "This model was trained before koja learnt where sentences end. Train it again, or give it one "
+                "sentence a line."
+            )
+        return self._splitter.split(blocks)
+
+    def parse_cut(self, texts: Sequence[str]) -> Document:
+        """Parse what `cut` has yielded."""
+        return Document(replace(own, is_in_running_text=True) for own in self._parse_each(texts))
+
+    def _parse_each(self, texts: Sequence[str]) -> Iterator[Sentence]:
+        return map(restore_spaces, self.answer([*map(simplify_spaces, texts)]), texts)
+
+    @property
+    def splits_sentences(self) -> bool:
+        return self._splitter is not None
 
     def parse_words(self, sentences: Iterable[Sentence | Sequence[str]]) -> Document:
         """Keep the given words: a `Sentence`'s, or a list of forms, which are read as if written with spaces."""

@@ -1,7 +1,9 @@
 """The measures of the CoNLL 2018 shared task: F1 over words, which are matched by their place in the text."""
 
+import unicodedata
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from koja.recipes.ud.sentences import BLANK, Sentence, Word
@@ -37,6 +39,13 @@ def f1_scores(gold: Iterable[Sentence], found: Iterable[Sentence]) -> dict[str, 
         right["UAS"] += is_attached
         right["LAS"] += is_attached and word.deprel.split(":")[0] == truth.deprel.split(":")[0]
     return {name: 200 * right[name] / max(1, len(gold_words) + len(found_words)) for name in MEASURES}
+
+
+def sentence_f1(gold: Sequence[str], found: Sequence[str]) -> float:
+    """In per cent, for two ways to cut one text. A sentence is right if both of its ends are."""
+    sizes = ([len("".join(unicodedata.normalize("NFC", text).split())) for text in own] for own in (gold, found))
+    true_spans, found_spans = ({*pairwise(accumulate(own, initial=0))} for own in sizes)
+    return 200 * len(true_spans & found_spans) / max(1, len(gold) + len(found))
 
 
 def _universal_features(word: Word) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 BLANK = "_"
@@ -37,6 +38,8 @@ class Sentence:
     comments: tuple[str, ...] = ()
     before: str = ""
     """The white space that precedes it."""
+    is_in_running_text: bool = False
+    """Whether another sentence may follow on its line, so that one space after it is the usual case."""
 
     @cached_property
     def words(self) -> list[Word]:
@@ -71,7 +74,7 @@ class Sentence:
 
     def with_words(self, words: Iterable[Word]) -> "Sentence":
         supply = iter(words)
-        tokens = (token._replace(words=tuple(next(supply) for _ in token.words)) for token in self.tokens)
+        tokens = (Token(form, tuple(islice(supply, len(old))), after, misc) for form, old, after, misc in self.tokens)
         return replace(self, tokens=tuple(tokens))
 
     def unannotated(self) -> "Sentence":

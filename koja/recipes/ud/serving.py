@@ -6,6 +6,7 @@ from typing import Any
 
 from koja import views
 from koja.contract import Field, Service
+from koja.recipes.ud.conllu import looks_like_conllu
 from koja.recipes.ud.sentences import Sentence
 
 log = logging.getLogger(__name__)
@@ -13,18 +14,19 @@ MAX_CHARACTERS = 5000
 _COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel")
 
 
-def parse_service(parse: Callable[[str], Sequence[Sentence]]) -> Service:
-    def answer(text: str) -> dict[str, Any]:
-        if any(line.count("\t") == 9 and line.startswith("1\t") for line in text.splitlines()):
+def parse_service(parse: Callable[..., Sequence[Sentence]]) -> Service:
+    def answer(text: str, split_sentences: bool) -> dict[str, Any]:
+        if looks_like_conllu(text):
             log.warning("The text looks like CoNLL-U, and is being read as plain text. Use `koja parse --conllu`.")
-        if not (document := parse(text)):
+        if not (document := parse(text, split_sentences=split_sentences)):
             log.warning("The text is blank, so it gives no sentence.")
         return {"sentences": [*map(_as_json, document)], "conllu": str(document)}
 
     text = Field(
         "text", str, "Write one sentence a line.", example="고양이가 잔다.", at_most=MAX_CHARACTERS, multiline=True
     )
-    return Service("parse", "Parse text", [text], answer, _show)
+    splitting = Field("split_sentences", bool, "Find the sentences in running text instead.", default=False)
+    return Service("parse", "Parse text", [text, splitting], answer, _show)
 
 
 def _as_json(sentence: Sentence) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
-from koja.recipes.ud.sentences import Sentence, Span
+from koja.recipes.ud.sentences import Sentence, Span, Token
 
 _JOINER = "\u200d"
 
@@ -26,7 +26,7 @@ def token_spans(text: str, ends: Sequence[bool], spaces_in_words: bool) -> list[
         elif (
             following == "\n"
             or (following == " " and (ends[place] or not spaces_in_words))
-            or (ends[place] and not _is_attached(letter, following))
+            or (ends[place] and not is_attached(letter, following))
         ):
             spans.append((start, place + 1))
             start = place + 1
@@ -41,13 +41,13 @@ def restore_spaces(sentence: Sentence, line: str) -> Sentence:
     for token in sentence.tokens:
         form = line[place : place + len(token.form)]
         after = gap.match(line, place + len(form))[0]  # type: ignore[index]
-        words = token.words if len(token.words) > 1 else (token.words[0]._replace(form=form),)
-        tokens.append(token._replace(form=form, words=words, after=after))
+        is_kept = form == token.form or len(token.words) > 1
+        tokens.append(Token(form, token.words if is_kept else (token.words[0]._replace(form=form),), after, token.misc))
         place += len(form) + len(after)
     return replace(sentence, tokens=tuple(tokens), before=before)
 
 
-def _is_attached(letter: str, following: str) -> bool:
+def is_attached(letter: str, following: str) -> bool:
     """Accents, vowel signs and the parts of an emoji stay with what they modify."""
     is_skin_tone = "\U0001f3fb" <= following <= "\U0001f3ff"
     return _JOINER in (letter, following) or is_skin_tone or unicodedata.category(following)[0] == "M"

@@ -13,6 +13,8 @@ def best_tree(scores: NDArray[np.floating]) -> list[int]:
     Returns:
         Each word's head.
     """
+    if _is_tree(heads := scores.argmax(1).tolist()):  # This is the usual case, and much the quickest.
+        return heads
     size = len(scores) + 1
     table = np.full((size, size), -np.inf)
     table[1:] = np.nan_to_num(scores.astype(np.float64), nan=-1e6, posinf=1e6, neginf=-1e6)
@@ -20,6 +22,13 @@ def best_tree(scores: NDArray[np.floating]) -> list[int]:
     table[1:, 0] -= size * (np.ptp(table[1:]) + 1)
     np.fill_diagonal(table, -np.inf)
     return _chu_liu_edmonds(table)[1:]
+
+
+def _is_tree(heads: list[int]) -> bool:
+    ancestors = [0, *heads]
+    for _ in range(len(heads).bit_length()):
+        ancestors = [ancestors[own] for own in ancestors]
+    return heads.count(0) == 1 and not any(ancestors)
 
 
 def _chu_liu_edmonds(table: NDArray[np.float64]) -> list[int]:

@@ -38,6 +38,6 @@ def trained(treebank, tmp_path_factory):
     return get
 
 
-@pytest.fixture(params=["ud_biaffine", "ud_embeds"])
+@pytest.fixture(params=["ud_biaffine", "ud_fast", "ud_embeds"])
 def ud_run(request, trained):
     return trained(request.param)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.treebanks import AWKWARD, CAT, chain, conllu, read, sample
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForTokenClassification, AutoTokenizer
 
 from koja.config.compose import Request
 from koja.config.overrides import parse
@@ -203,3 +203,19 @@ def test_the_reference_set_up():
     assert wanted.items() <= config["model"].items()
     assert (config["max_epochs"], config["data"]["batch_size"], config["checkpoint"]["keep"]) == (3, 1, 2)
     assert (config["trainer"]["gradient_clip_val"], config["model"]["network"]["dropout"]) == (1, 0.1)
+
+
+@pytest.mark.parametrize("model_type", ["lfm2", "gpt2", "bert"])
+def test_transformers_loads_it_as_a_token_classifier_with_its_labels(model_type, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    parser = EmbedsParser((data := data_for(model_type)).spec()).eval()
+    (folder := tmp_path / "out").mkdir()
+    needs_code = "trust_remote_code" in parser.save_for_transformers(folder)
+    model = AutoModelForTokenClassification.from_pretrained(folder, trust_remote_code=needs_code)
+    batch = data.load(np.arange(1))
+    output = model(inputs_embeds=parser.embed(batch), labels=batch["labels"])
+    torch.testing.assert_close(output.logits, parser(batch))
+    torch.testing.assert_close(output.loss, torch.nn.functional.cross_entropy(output.logits[0], batch["labels"][0]))
+    assert ([*model.config.id2label.values()], needs_code) == (data.labels, model_type == "lfm2")
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=needs_code)
+    assert tokenizer("猫が 잔다").input_ids == parser.tokens.coarse.encode("猫が 잔다").ids

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from koja.errors import InputError
 from koja.recipes.ud.scores import MEASURES
 
 
-@pytest.fixture(scope="module", params=["ud_biaffine", "ud_embeds"])
+@pytest.fixture(scope="module", params=["ud_biaffine", "ud_fast", "ud_embeds"])
 def parser(request, trained):
     return library.load(trained(request.param))
 
@@ -143,3 +144,38 @@ def test_wrong_pairs_are_refused(names_run, run):
     assert "Did you mean model=ud_biaffine?" in koja("train", "data=ud", "model=diffuser", code=2).stderr
     missing = koja("train", "experiment=ud_tiny", "model.backbone=./nowhere", f"run_dir={run}", code=2)
     assert "nowhere is not a folder with a config.json" in missing.stderr
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck))
+@given(st.text(st.sampled_from("\n\n\r。.") | letters, min_size=1, max_size=40).filter(str.strip))
+def test_any_running_text_gives_valid_conllu_with_every_character(parser, text):
+    document = parser.parse(text, split_sentences=True)
+    assert not format_and_tree_errors(str(document))
+    assert written(str(document)) == unicodedata.normalize("NFC", text)
+
+
+def written(parsed):
+    """Rebuild a running text by the usual rule: a token is followed by a space unless its MISC says otherwise."""
+    text = ""
+    for sentence, block in zip(read(parsed), parsed.split("\n\n"), strict=False):
+        words = len(sentence.tokens[-1].words)
+        line = block.split("\n")[-1 - words * (words > 1)]
+        text += sentence.original + ("" if re.search("Spaces?After", line.rpartition("\t")[2]) else " ")
+    return text
+
+
+def test_running_text_is_split_on_the_command_line_and_scored_by_evaluate(trained, treebank, tmp_path):
+    run, gold = trained("ud_fast"), treebank / "xx-ud-train.conllu"
+    texts = [sentence.text for sentence in read(gold.read_text())]
+    (tmp_path / "text.txt").write_text(text := "".join(texts[:6]) + "\n\n" + " ".join(texts[6:]) + "\n")
+    parsed = koja("parse", run, tmp_path / "text.txt", "--split-sentences").stdout
+    assert (written(parsed), official_scores(gold.read_text(), parsed)["Sentences"]) == (text, 100)
+    assert json.loads(koja("evaluate", run, "--data", gold, "--json").stdout)["from running text"]["Sentences"] == 100
+
+
+def test_a_model_from_before_the_splitter_says_what_to_do(trained, tmp_path):
+    blueprint = shutil.copytree(trained("ud_fast") / "model", tmp_path / "model") / "model.json"
+    del (stored := json.loads(blueprint.read_text()))["spec"]["splitter"]
+    blueprint.write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="Train it again"):
+        library.load(blueprint.parent).parse("猫。", split_sentences=True)

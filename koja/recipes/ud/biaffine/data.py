@@ -18,7 +18,7 @@ from koja.data.rows import Padded, Row
 from koja.data.schedule import Indices
 from koja.errors import InputError, check_counts
 from koja.recipes.ud.biaffine.encoder import Encoder, lower_layers
-from koja.recipes.ud.biaffine.inputs import targets, text_inputs, word_inputs
+from koja.recipes.ud.biaffine.inputs import example
 from koja.recipes.ud.biaffine.vocabulary import Vocabulary, describe_treebank
 from koja.recipes.ud.data import Treebank
 from koja.recipes.ud.sentences import ROOT, Sentence
@@ -31,7 +31,33 @@ _SENTENCES_AT_ONCE = 128
 _PIECES_AT_ONCE = 512
 
 
-class BiaffineTreebank(Treebank):
+class LabelledTreebank(Treebank):
+    """A treebank with the vocabulary that the biaffine networks are built for."""
+
+    def spec(self) -> dict[str, Any]:
+        return super().spec() | {"vocabulary": self.described}
+
+    @cached_property
+    def described(self) -> dict[str, Any]:
+        described = describe_treebank(self.training)
+        if self.run_context.spec is None:
+            return described
+        _warn_of_differences(kept := self.run_context.spec["vocabulary"], described)
+        return kept
+
+    def new_symbol(self, sentence: Sentence) -> tuple[str, str] | None:
+        known = self.described
+        for word in sentence.words:
+            if word.upos not in known["upos"]:
+                return "a part of speech", word.upos
+            if word.head and word.deprel != ROOT and word.deprel not in known["deprel"]:
+                return "a relation", word.deprel
+        if not known["spaces_in_words"] and (spaced := [own for own in sentence.tokens if len(own.form.split()) > 1]):
+            return "a kind of word, with a space in it,", spaced[0].form
+        return None
+
+
+class BiaffineTreebank(LabelledTreebank):
     def __init__(
         self,
         *,
@@ -49,26 +75,7 @@ class BiaffineTreebank(Treebank):
         self.encoder = {"layers": encoder_layers, "mixed_layers": mixed_layers, "fine_tune": fine_tune}
 
     def spec(self) -> dict[str, Any]:
-        return {"backbone": list(self.backbone), "encoder": self.encoder, "vocabulary": self._described}
-
-    @cached_property
-    def _described(self) -> dict[str, Any]:
-        described = describe_treebank(self.training)
-        if self.run_context.spec is None:
-            return described
-        _warn_of_differences(kept := self.run_context.spec["vocabulary"], described)
-        return kept
-
-    def new_symbol(self, sentence: Sentence) -> tuple[str, str] | None:
-        known = self._described
-        for word in sentence.words:
-            if word.upos not in known["upos"]:
-                return "a part of speech", word.upos
-            if word.head and word.deprel != ROOT and word.deprel not in known["deprel"]:
-                return "a relation", word.deprel
-        if not known["spaces_in_words"] and (spaced := [own for own in sentence.tokens if len(own.form.split()) > 1]):
-            return "a kind of word, with a space in it,", spaced[0].form
-        return None
+        return super().spec() | {"encoder": self.encoder}
 
     def load(self, indices: Indices) -> Padded:
         return Padded.stack([self.rows[index] for index in indices])
@@ -83,7 +90,7 @@ class BiaffineTreebank(Treebank):
     @cached_property
     def rows(self) -> CachedRows:
         """The schedule's sentences, and then validation's."""
-        vocabulary, tokenizer, loading = Vocabulary(self._described), self.backbone.plain_tokenizer(), Lock()
+        vocabulary, tokenizer, loading = Vocabulary(self.described), self.backbone.plain_tokenizer(), Lock()
         device = devices.cache_device(self._cache_device)
 
         @cache
@@ -95,10 +102,7 @@ class BiaffineTreebank(Treebank):
 
         def make(places: Sequence[int]) -> list[Row]:
             sentences = [kept[own] if own < len(kept) else self.validation[own - len(kept)] for own in places]
-            rows = [
-                text_inputs(own.text, vocabulary, tokenizer) | word_inputs(own, vocabulary) | targets(own, vocabulary)
-                for own in sentences
-            ]
+            rows = [example(own, vocabulary, tokenizer) for own in sentences]
             if not self.encoder["fine_tune"]:
                 with loading:
                     loaded = encoder()
@@ -110,7 +114,7 @@ class BiaffineTreebank(Treebank):
         key = [_ROWS_VERSION, self.fingerprint(), self.backbone.revision, self.encoder, self.max_length, len(places)]
         key += [version("torch"), version("transformers"), torch.backends.cpu.get_cpu_capability()]
         if self.run_context.spec is not None:  # Otherwise the vocabulary follows from the fingerprint.
-            key.append(digest(self._described))
+            key.append(digest(self.described))
         options: Any = {"records_at_once": _SENTENCES_AT_ONCE, "in_threads": device.type == "cpu"}
         with devices.without_tf32():
             return cached_rows(

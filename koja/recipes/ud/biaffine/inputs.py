@@ -20,6 +20,11 @@ _SCRIPTS = (("\u3041", "\u309f"), ("\u30a0", "\u30ff"), ("\u3400", "\u9fff"), ("
 KINDS = len(_CATEGORIES) + len(_SCRIPTS)
 
 
+def example(sentence: Sentence, vocabulary: Vocabulary, tokenizer: Tokenizer) -> Row:
+    inputs = text_inputs(sentence.text, vocabulary, tokenizer) | word_inputs(sentence, vocabulary)
+    return inputs | targets(sentence, vocabulary)
+
+
 def text_inputs(text: str, vocabulary: Vocabulary, tokenizer: Tokenizer) -> Row:
     """Characters are tied to pieces by offsets, so any tokenizer serves, wherever its pieces end."""
     text = text.replace("\n", " ")

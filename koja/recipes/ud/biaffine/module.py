@@ -19,10 +19,10 @@ _SMOOTHING = dict.fromkeys((*TAGS, "deprel"), 0.05)
 class BiaffineModule(ParserModule):
     """The encoder's settings reach the network through the data module, which caches what a frozen one reads."""
 
-    def __init__(self, network: BiaffineParser, *, encoder: dict[str, Any], **shared: Any) -> None:
+    def __init__(self, network: BiaffineParser, *, encoder: dict[str, Any] | None = None, **shared: Any) -> None:
         super().__init__(network, **shared)
-        check_number("model.encoder.lr_scale", encoder["lr_scale"], at_least=0)
-        self.encoder_lr_scale = encoder["lr_scale"]
+        self.encoder_lr_scale = 0 if encoder is None else encoder["lr_scale"]
+        check_number("model.encoder.lr_scale", self.encoder_lr_scale, at_least=0)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         own = [*self.network.characters.parameters(), *self.network.words.parameters()]

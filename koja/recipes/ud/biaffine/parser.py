@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,9 +14,9 @@ from koja.models.backbones import Backbone, load_skeleton, load_tokenizer, save_
 from koja.recipes.ud.biaffine.encoder import Encoder, lower_layers
 from koja.recipes.ud.biaffine.inputs import ENDS_MULTIWORD, ENDS_WORD, INSIDE, text_inputs, word_inputs
 from koja.recipes.ud.biaffine.network import CharacterReader, Characters, WordReader, Words
-from koja.recipes.ud.biaffine.vocabulary import Vocabulary
+from koja.recipes.ud.biaffine.vocabulary import TAGS, Vocabulary
 from koja.recipes.ud.parser import Parser, Request, text_of
-from koja.recipes.ud.sentences import ROOT, Sentence
+from koja.recipes.ud.sentences import ROOT, Sentence, Word
 from koja.recipes.ud.text import token_spans
 from koja.recipes.ud.trees import best_tree
 
@@ -31,21 +32,25 @@ class BiaffineParser(Parser):
         dropout: float,
         saved_files: Path | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(spec)
         check_counts("model.network", word_layers=word_layers)
         for name, width in (("character_width", character_width), ("word_width", word_width)):
             check_number(f"model.network.{name}", width, whole=True, at_least=8)
         check_number("model.network.dropout", dropout, at_least=0, below=1)
+        self.vocabulary = Vocabulary(spec["vocabulary"])
+        self.encoder, self.tokenizer = self.make_encoder(spec, saved_files)
+        self.characters = CharacterReader(self.vocabulary, self.encoder.width, character_width, dropout)
+        self.words = WordReader(self.vocabulary, self.encoder.width, character_width, word_width, word_layers, dropout)
+
+    def make_encoder(self, spec: dict[str, Any], saved_files: Path | None) -> tuple[Any, Any]:
+        """Return the layer that gives each subword piece a vector, and its tokenizer."""
         settings = spec["encoder"]
         if saved_files is None:
             backbone = Backbone(*spec["backbone"])
-            model, self.tokenizer = lower_layers(backbone, settings["layers"]), backbone.plain_tokenizer()
+            model, tokenizer = lower_layers(backbone, settings["layers"]), backbone.plain_tokenizer()
         else:
-            model, self.tokenizer = load_skeleton(saved_files), load_tokenizer(saved_files)
-        self.vocabulary = Vocabulary(spec["vocabulary"])
-        self.encoder = Encoder(model, self.tokenizer, settings["mixed_layers"], fine_tune=settings["fine_tune"])
-        self.characters = CharacterReader(self.vocabulary, self.encoder.width, character_width, dropout)
-        self.words = WordReader(self.vocabulary, self.encoder.width, character_width, word_width, word_layers, dropout)
+            model, tokenizer = load_skeleton(saved_files), load_tokenizer(saved_files)
+        return Encoder(model, tokenizer, settings["mixed_layers"], fine_tune=settings["fine_tune"]), tokenizer
 
     def save_files(self, folder: Path) -> None:
         save_skeleton(folder, self.encoder.model.config, self.tokenizer)
@@ -85,19 +90,21 @@ class BiaffineParser(Parser):
         return Sentence.from_spans(text, spans, forms)
 
     def _annotate(self, sentences: list[Sentence], words: Words) -> list[Sentence]:
-        heads = torch.zeros(words.arcs.shape[:2], dtype=torch.long)
+        heads = np.zeros(words.arcs.shape[:2], np.int64)
         for own, arcs, sentence in zip(heads, words.arcs.cpu().numpy(), sentences, strict=True):
             count = len(sentence.words)
-            own[:count] = torch.tensor(best_tree(arcs[:count, : count + 1]))
-        scores = words.tags | {"deprel": self.words.label(words, heads.to(self.device))}
-        chosen = {name: logits.argmax(-1).tolist() for name, logits in scores.items()}
-        annotated = []
-        for row, (sentence, edits) in enumerate(zip(sentences, words.lemma_edits.argmax(-1).tolist(), strict=True)):
+            own[:count] = best_tree(arcs[:count, : count + 1])
+        scores = words.tags | {"deprel": self.words.label(words, torch.from_numpy(heads).to(self.device))}
+        labels = [
+            [[self.vocabulary.entries[name][own] for own in row] for row in scores[name].argmax(-1).tolist()]
+            for name in (*TAGS, "deprel")
+        ]
+        annotated, lemma_edits = [], words.lemma_edits.argmax(-1).tolist()
+        for sentence, edits, *columns in zip(sentences, lemma_edits, heads.tolist(), *labels, strict=True):
             done, letter = [], 0
-            for place, (word, head) in enumerate(zip(sentence.words, heads[row].tolist(), strict=False)):
-                labels = {name: self.vocabulary.entries[name][ids[row][place]] for name, ids in chosen.items()}
-                lemma = self.vocabulary.lemma(word.form, labels["upos"], edits[letter : letter + len(word.form)])
-                done.append(word._replace(lemma=lemma, head=head, **labels | ({} if head else {"deprel": ROOT})))
+            for word, head, upos, xpos, feats, deprel in zip(sentence.words, *columns, strict=False):
+                lemma = self.vocabulary.lemma(word.form, upos, edits[letter : letter + len(word.form)])
+                done.append(Word(word.form, lemma, upos, xpos, feats, head, deprel if head else ROOT, word.misc))
                 letter += len(word.form) + 1
             annotated.append(sentence.with_words(done))
         return annotated

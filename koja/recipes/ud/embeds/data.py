@@ -29,8 +29,7 @@ class EmbedsTreebank(Treebank):
         self.spare_rows = spare_rows
 
     def spec(self) -> dict[str, Any]:
-        return {
-            "backbone": list(self.backbone),
+        return super().spec() | {
             "labels": self.labels,
             "specials": self.tokens.specials._asdict(),
             "max_positions": self.length_limit()[0],

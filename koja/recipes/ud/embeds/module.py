@@ -2,16 +2,41 @@
 
 from typing import Any
 
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from koja.data.rows import Padded
+from koja.recipes.ud.embeds.parser import EmbedsParser
 from koja.recipes.ud.module import ParserModule
 
 _PADDING = -100
+_FIRST_PART_WEIGHT = 0.2
 
 
 class EmbedsModule(ParserModule):
+    """`first_part_alone` is for a backbone that looks ahead, and so could read the words off the rows.
+
+    Parsing runs the first part without any rows, so such a backbone is trained on that too.
+    """
+
+    def __init__(self, network: EmbedsParser, *, first_part_alone: bool = False, **shared: Any) -> None:
+        super().__init__(network, **shared)
+        is_causal = any(getattr(layer, "is_causal", False) for layer in network.backbone.modules())
+        self.first_part_alone = first_part_alone and not is_causal
+
     def training_step(self, batch: Padded) -> dict[str, Any]:
-        labels = batch["labels"].masked_fill(~batch.mask("labels"), _PADDING)
-        loss = cross_entropy(self.network(batch).flatten(0, 1).float(), labels.flatten(), ignore_index=_PADDING)
+        loss = self._loss(batch)
+        if self.first_part_alone:
+            loss = loss + _FIRST_PART_WEIGHT * self._loss(_first_part(batch))
         return {"loss": loss, "weight": batch.totals["labels"]}
+
+    def _loss(self, batch: Padded) -> Tensor:
+        labels = batch["labels"].masked_fill(~batch.mask("labels"), _PADDING)
+        return cross_entropy(self.network(batch).flatten(0, 1).float(), labels.flatten(), ignore_index=_PADDING)
+
+
+def _first_part(batch: Padded) -> Padded:
+    """A sequence ends with the separator, whose vector comes right after those of the first part."""
+    lengths = batch["vectors"].gather(1, batch.lengths["vectors"][:, None] - 1)[:, 0]
+    cut = {name: batch[name][:, : int(lengths.max())] for name in ("vectors", "labels")}
+    return Padded(batch.values | cut, batch.lengths | dict.fromkeys(cut, lengths))

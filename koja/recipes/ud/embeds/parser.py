@@ -35,7 +35,7 @@ class _Pieces(NamedTuple):
 
 class EmbedsParser(Parser):
     def __init__(self, spec: dict[str, Any], *, dropout: float = 0.1, saved_files: Path | None = None) -> None:
-        super().__init__()
+        super().__init__(spec)
         check_number("model.network.dropout", dropout, at_least=0, below=1)
         if saved_files is None:
             source = Backbone(*spec["backbone"])
@@ -62,6 +62,13 @@ class EmbedsParser(Parser):
 
     def save_files(self, folder: Path) -> None:
         save_skeleton(folder, self.config, self.tokens.coarse)
+
+    def save_for_transformers(self, folder: Path) -> str:
+        from koja.recipes.ud.embeds.classifier import write_classifier
+
+        return write_classifier(
+            self.backbone, self.head, self.decoder.labels, self.tokens.coarse, self.tokens.specials, folder
+        )
 
     def blocks_to_shard(self) -> list[nn.Module]:
         """The backbone's layers, unless it drops some at random, which would put the ranks out of step."""

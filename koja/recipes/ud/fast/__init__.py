@@ -1,0 +1,1 @@
+"""ud_fast: the biaffine parser, smaller, with a table of pretrained vectors in place of its encoder."""
