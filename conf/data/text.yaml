@@ -26,7 +26,8 @@ data:
   context: 128  # positions that it reads at once, the start token included
 
   cache_device: null    # cuda or mps computes the activations there; by default the CPU does
-  max_cache_gb: 20      # activations that would take more are not stored,
+  always_cache: false   # activations for one pass or less are not stored,
+  max_cache_gb: 20      # nor any that would take more than this,
   block_tokens: 250000  # but recomputed, and shuffled within blocks of this many tokens
 
   batch_size: 1024

@@ -20,5 +20,5 @@ model:
   network:
     _target_: koja.recipes.text.network.TextAutoencoder
     latents: 4096
-    kind: top_k  # or l1
+    kind: top_k  # or batch_top_k, or l1
     k: 32

@@ -10,7 +10,11 @@ from koja.config.overrides import parse
 from koja.testing import Contract, ContractError, Process, tiny_presets
 from koja.training.stage import open_stages
 
-VARIANTS = "ud_tiny model=ud_embeds", "sae_tiny data.max_cache_gb=0 data.block_tokens=1000"
+VARIANTS = (
+    "ud_tiny model=ud_embeds",
+    "ud_tiny model=ud_fast",
+    "sae_tiny data.block_tokens=1000 model.network.kind=batch_top_k",
+)
 
 
 def fork_every_run(patch):

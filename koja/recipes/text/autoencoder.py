@@ -1,4 +1,8 @@
-"""The sparse autoencoder: top-k (Gao and others, 2024) or ReLU under an L1 penalty (Bricken and others, 2023)."""
+"""The sparse autoencoder.
+
+It is top-k (Gao and others, 2024), BatchTopK (Bussmann, Leask and Nanda, 2024), or a ReLU under an L1 penalty
+(Bricken and others, 2023).
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +13,7 @@ from torch.nn import functional
 
 from koja.errors import InputError, check_counts, check_number, suggest
 
-_KINDS = ("top_k", "l1")
+_KINDS = ("top_k", "batch_top_k", "l1")
 
 
 class Coded(NamedTuple):
@@ -17,9 +21,9 @@ class Coded(NamedTuple):
 
     reconstruction: Tensor
     values: Tensor
-    """[tokens, k] for top-k, and otherwise [tokens, latents]."""
+    """[tokens, k] for top-k, one flat list for BatchTopK, and [tokens, latents] under L1."""
     indices: Tensor | None
-    """The latent of each value, for top-k."""
+    """The latent of each value, unless under L1."""
     scores: Tensor
     """Every latent's value before the ReLU and the choice. It has no gradient."""
 
@@ -39,7 +43,7 @@ class SparseAutoencoder(nn.Module):
         if kind not in _KINDS:
             raise InputError(f"There is no model.network.kind={kind}.{suggest(kind, _KINDS)}")
         check_counts("model.network", latents=latents)
-        check_number("model.network.k", k, whole=True, at_least=1, at_most=latents if kind == "top_k" else None)
+        check_number("model.network.k", k, whole=True, at_least=1, at_most=None if kind == "l1" else latents)
         self.kind, self.k, self.scale, self.latents = kind, k, scale, latents
         self.mean = nn.Buffer(torch.tensor(mean, dtype=torch.float32), persistent=False)
         self.directions = nn.Parameter(functional.normalize(torch.randn(latents, len(mean))))
@@ -47,8 +51,11 @@ class SparseAutoencoder(nn.Module):
         self.decoder_bias = nn.Parameter(torch.zeros(len(mean)))
         self.encoder = nn.Linear(len(mean), latents)
         with torch.no_grad():
-            self.encoder.weight.copy_(self.directions * (1 if kind == "top_k" else min(1, len(mean) / latents)))
+            self.encoder.weight.copy_(self.directions * (min(1, len(mean) / latents) if kind == "l1" else 1))
             self.encoder.bias.zero_()
+        if kind == "batch_top_k":
+            self.threshold = nn.Buffer(torch.zeros(()))
+            """Outside training, a latent fires if its score is above this."""
 
     def standardise(self, activations: Tensor) -> Tensor:
         return (activations.float() - self.mean) / self.scale
@@ -58,18 +65,32 @@ class SparseAutoencoder(nn.Module):
         if self.kind == "l1":
             values = (scores := self.encoder(inputs)).relu()
             return Coded(values @ self.directions + self.decoder_bias, values, None, scores.detach())
-        with torch.no_grad():
-            scores = self.encoder(inputs).float()
-            chosen, indices = scores.topk(self.k, sorted=False)
+        scores = self.scores(inputs)
+        if self.kind == "batch_top_k":
+            return self.code_above(inputs, scores, self.threshold)
+        chosen, indices = scores.topk(self.k, sorted=False)
         values = self.differentiable(inputs, chosen, indices).relu()
         return Coded(self.combine(values, indices) + self.decoder_bias, values, indices, scores)
 
+    @torch.no_grad()
+    def scores(self, inputs: Tensor) -> Tensor:
+        return self.encoder(inputs).float()
+
+    def code_above(self, inputs: Tensor, scores: Tensor, threshold: Tensor) -> Coded:
+        """Keep the scores above a threshold, however many of them a token has."""
+        tokens, indices = (scores > threshold).nonzero(as_tuple=True)
+        weights = self.encoder.weight, self.encoder.bias
+        values = _ChosenScores.apply(*weights, inputs, scores[tokens, indices], indices, tokens)
+        offsets = torch.searchsorted(tokens.contiguous(), torch.arange(len(inputs), device=tokens.device))
+        return Coded(self.combine(values, indices, offsets) + self.decoder_bias, values, indices, scores)
+
     def differentiable(self, inputs: Tensor, scores: Tensor, indices: Tensor) -> Tensor:
         """A few scores for each token, joined to the encoder by a backward pass that touches only their rows."""
-        return _ChosenScores.apply(self.encoder.weight, self.encoder.bias, inputs, scores, indices)
+        tokens = torch.arange(len(inputs), device=inputs.device).repeat_interleave(indices.shape[1])
+        return _ChosenScores.apply(self.encoder.weight, self.encoder.bias, inputs, scores, indices, tokens)
 
-    def combine(self, values: Tensor, indices: Tensor) -> Tensor:
-        return functional.embedding_bag(indices, self.directions, mode="sum", per_sample_weights=values)
+    def combine(self, values: Tensor, indices: Tensor, offsets: Tensor | None = None) -> Tensor:
+        return functional.embedding_bag(indices, self.directions, offsets, mode="sum", per_sample_weights=values)
 
     def encode(self, activations: Tensor) -> Tensor:
         """[..., width] to [..., latents]."""
@@ -77,6 +98,8 @@ class SparseAutoencoder(nn.Module):
         if self.kind == "top_k":
             chosen, indices = scores.topk(self.k, sorted=False)
             scores = torch.zeros_like(scores).scatter_(-1, indices, chosen)
+        if self.kind == "batch_top_k":
+            scores = scores * (scores > self.threshold)
         return scores.relu() * self.scale
 
     def decode(self, latents: Tensor) -> Tensor:
@@ -104,19 +127,21 @@ class _ChosenScores(torch.autograd.Function):
     """The dense backward pass would multiply by zeros for all but k in thousands. Inputs get no gradient."""
 
     @staticmethod
-    def forward(context: Any, weight: Tensor, bias: Tensor, inputs: Tensor, scores: Tensor, indices: Tensor) -> Tensor:
-        context.save_for_backward(inputs, indices)
+    def forward(
+        context: Any, weight: Tensor, bias: Tensor, inputs: Tensor, scores: Tensor, indices: Tensor, tokens: Tensor
+    ) -> Tensor:
+        context.save_for_backward(inputs, indices, tokens)
         context.latents = len(weight)
         return scores.to(weight.dtype, copy=True)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, indices = context.saved_tensors
+        inputs, indices, tokens = context.saved_tensors
         latents, order = indices.flatten().sort(stable=True)
         offsets = torch.searchsorted(latents, torch.arange(context.latents, device=latents.device))
-        tokens, weights = order // indices.shape[1], gradient.flatten()[order]
+        tokens, weights = tokens[order], gradient.flatten()[order]
         of_weight, of_bias = (
             functional.embedding_bag(tokens, own, offsets, mode="sum", per_sample_weights=weights)
             for own in (inputs, inputs.new_ones(len(inputs), 1))
         )
-        return of_weight, of_bias[:, 0], None, None, None
+        return of_weight, of_bias[:, 0], None, None, None, None

@@ -61,6 +61,7 @@ class Text(ScheduledDataModule):
         layer: int | str | None = None,
         context: int = 128,
         max_cache_gb: float = 20,
+        always_cache: bool = True,
         block_tokens: int = 250_000,
         cache_device: str | None = None,
         **batching: Any,
@@ -86,7 +87,7 @@ class Text(ScheduledDataModule):
             max_validation_tokens,
         )
         self.layer, self.context, self.max_cache_gb, self.block_tokens = layer, context, max_cache_gb, block_tokens
-        self._cache_device = cache_device
+        self.always_cache, self._cache_device = always_cache, cache_device
         self._blocks: dict[tuple[int, int], np.ndarray] = {}
 
     @cached_property
@@ -128,7 +129,18 @@ class Text(ScheduledDataModule):
     @cached_property
     def is_stored(self) -> bool:
         """Decided by the config and the data alone, since it changes the order of the tokens."""
-        return activations.size_in_bytes(self.splits[0].tokens, self.width) <= self.max_cache_gb * 1e9
+        fits = activations.size_in_bytes(self.splits[0].tokens, self.width) <= self.max_cache_gb * 1e9
+        return fits and (self.always_cache or not self._is_one_pass)
+
+    @cached_property
+    def _is_one_pass(self) -> bool:
+        """Whether the run began with a budget that reads no token twice, so that a cache could not pay."""
+        context = self.run_context
+        if (pinned := {**context.earlier_pins, **context.pins}.get("is_one_pass")) is not None:
+            return pinned
+        tokens = self.splits[0].tokens
+        limits = (context.max_ticks, 1), (context.max_epochs, tokens), (context.max_steps, self.batch_size)
+        return any(limit is not None and limit * unit <= tokens for limit, unit in limits)
 
     def spec(self) -> dict[str, Any]:
         model = self.language_model
@@ -198,7 +210,7 @@ class Text(ScheduledDataModule):
         return "test" in self.corpus.files
 
     def pins(self) -> dict[str, Any]:
-        return self.backbone.pins()
+        return self.backbone.pins() | ({} if self.always_cache else {"is_one_pass": self._is_one_pass})
 
     def repin(self, pins: dict[str, Any]) -> None:
         self.backbone.repin(pins)

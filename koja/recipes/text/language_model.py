@@ -72,10 +72,24 @@ class LanguageModel:
         number = max(0, count // 2 - 1) if self._layer is None else self._layer
         if not -count <= number < count:
             raise InputError(f"data.layer={number}, but {self.source.name} has the blocks 0 to {count - 1}.")
-        for name, child in self.model.named_modules():
-            if isinstance(child, nn.ModuleList) and len(child) == count:
-                return f"{name}.{number % count}"
-        raise InputError(f"The blocks of {self.source.name} cannot be told apart. Give data.layer a module's name.")
+        if self._blocks is None:
+            raise InputError(f"The blocks of {self.source.name} cannot be told apart. Give data.layer a module's name.")
+        return f"{self._blocks}.{number % count}"
+
+    @property
+    def block(self) -> int | None:
+        """The layer's number, if it is a whole block."""
+        parent, _, name = self.layer.rpartition(".")
+        return int(name) if parent == self._blocks else None
+
+    @cached_property
+    def _blocks(self) -> str | None:
+        """The name of the list of blocks."""
+        count = self.model.config.get_text_config().num_hidden_layers
+        lists = (
+            name for name, own in self.model.named_modules() if isinstance(own, nn.ModuleList) and len(own) == count
+        )
+        return next(lists, None)
 
     def batches(self, windows: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
         """Indices, and their ids behind the start token. Padding comes last, where a causal model cannot see it."""

@@ -31,6 +31,7 @@ _EVALUATED_TOKENS, _SPLICED_TOKENS = 100_000, 16_000
 _TOKENS_AT_ONCE = 8192
 _SHOWN_FEATURES, _VIEWED_FEATURES = 3, 8
 _GLANCED_TOKENS = 4000
+_THRESHOLD_RATE = 0.01
 
 
 class SaeModule(ScheduledAdamW):
@@ -47,6 +48,7 @@ class SaeModule(ScheduledAdamW):
     main_metric = "val/explained_variance"
     higher_is_better = True
     merged_buffers = {"last_fired": "max"}  # noqa: RUF012
+    transient_attributes = ("_scores", "_threshold")
 
     def __init__(
         self,
@@ -74,10 +76,34 @@ class SaeModule(ScheduledAdamW):
 
     def setup(self, stage: str) -> None:
         require_float32_weights(self)
+        if self.network.kind == "batch_top_k" and hasattr(self.trainer.strategy, "shards"):
+            raise InputError("model.network.kind=batch_top_k needs the whole encoder on each rank. Use trainer=ddp.")
+
+    def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        if self.network.kind == "batch_top_k":
+            self._find_threshold(batch)
+
+    def _find_threshold(self, step: Step) -> None:
+        """Find the score that k latents a token exceed in the whole step, however it is cut into micro-batches."""
+        network, highest = self.network, []
+        count = min(network.k * step.records + 1, network.latents * step.records)
+        for micro in step.share:
+            with self.trainer.precision_plugin.forward_context():
+                scores = network.scores(network.standardise(micro.batch.to(self.device)))
+            highest.append(scores.flatten().topk(min(count, scores.numel()), sorted=False).values.cpu())
+        self._scores = scores if len(step.share) == 1 else None
+        self._threshold = torch.cat(gather(highest)).topk(count, sorted=False).values.min().clamp(min=0).to(self.device)
+
+    def _code(self, inputs: Tensor) -> Coded:
+        if self.network.kind != "batch_top_k":
+            return self.network(inputs)
+        scores = self.network.scores(inputs) if self._scores is None else self._scores
+        return self.network.code_above(inputs, scores, self._threshold)
 
     def training_step(self, batch: Tensor) -> Tensor:
         network, tick = self.network, self.step.tick
-        coded: Coded = network(inputs := network.standardise(batch))
+        coded = self._code(inputs := network.standardise(batch))
         loss = error = functional.mse_loss(coded.reconstruction.float(), inputs)
         if network.kind == "l1":
             loss = loss + self.l1_weight * coded.values.sum() / inputs.numel()
@@ -100,7 +126,7 @@ class SaeModule(ScheduledAdamW):
         scores, places = scores.topk(min(self.auxiliary_k, len(dead)), sorted=False)
         scores = self.network.differentiable(inputs, scores, dead[places])
         # Under L1 a dead latent's scores are all below zero, where a ReLU would pass no gradient.
-        values = scores.relu() if self.network.kind == "top_k" else functional.softplus(scores)
+        values = functional.softplus(scores) if self.network.kind == "l1" else scores.relu()
         return functional.mse_loss(self.network.combine(values, dead[places]), inputs - coded.reconstruction.detach())
 
     def on_after_backward(self) -> None:
@@ -108,6 +134,8 @@ class SaeModule(ScheduledAdamW):
 
     def on_train_batch_end(self, outputs: Any, batch: Step, batch_idx: int) -> None:
         self.network.renormalise()
+        if self.network.kind == "batch_top_k":  # Early steps count for more, so that a short run catches up.
+            self.network.threshold.lerp_(self._threshold, max(_THRESHOLD_RATE, 10 / (10 + batch.index)))
 
     def on_train_end(self) -> None:
         if self.trainer.is_global_zero:

@@ -17,6 +17,7 @@ from koja.recipes.text.autoencoder import SparseAutoencoder
 from koja.recipes.text.controller import SaeController
 from koja.recipes.text.feature_index import EXAMPLES, Example, FeatureIndex
 from koja.recipes.text.language_model import LanguageModel
+from koja.recipes.text.saelens import write_saelens
 from koja.recipes.text.serving import features_service
 from koja.seeding import seeded
 
@@ -59,6 +60,9 @@ class TextAutoencoder(SparseAutoencoder):
         self.index.write(folder)
         if self.language_model.source.is_local:
             self.language_model.source.copy_to(folder / _STORED_MODEL)
+
+    def save_for_saelens(self, folder: Path, final_folder: Path) -> None:
+        write_saelens(self, self.language_model, self.context, folder, final_folder)
 
     def move_other_parts(self, device: torch.device) -> None:
         self.language_model.move_to(device)

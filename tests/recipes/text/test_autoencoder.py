@@ -22,7 +22,7 @@ def identity(width):
     return own
 
 
-@pytest.mark.parametrize("kind", ["top_k", "l1"])
+@pytest.mark.parametrize("kind", ["top_k", "batch_top_k", "l1"])
 def test_the_sparse_passes_equal_the_dense_ones(kind):
     own, activations = autoencoder(kind=kind), 3 * torch.randn(40, 4)
     sparse = own(own.standardise(activations)).reconstruction * own.scale + own.mean

@@ -114,3 +114,23 @@ def test_only_the_auxiliary_loss_teaches_a_latent_that_never_fires(sae_run):
         return network.directions.grad[4:].abs().sum()
 
     assert gradient(99) == 0 < gradient(100)
+
+
+def test_batch_top_k_keeps_k_latents_a_token_over_the_whole_step_however_it_is_cut(corpus, tmp_path):
+    options = "experiment=sae_tiny", "model.network.kind=batch_top_k", "max_ticks=2880"
+    koja("train", *options, "data.micro_batch_size=96", f"run_dir={tmp_path / 'whole'}")
+    koja("train", *options, "data.micro_batch_size=8", "trainer.devices=2", f"run_dir={tmp_path / 'cut'}")
+    whole, cut = (library.load(tmp_path / name) for name in ("whole", "cut"))
+    torch.testing.assert_close(whole.state_dict(), cut.state_dict(), atol=2e-3, rtol=0)
+    assert [row["L0"] for row in metrics(tmp_path / "cut")][-5:] == pytest.approx([4] * 5, abs=0.05)
+    assert metrics(tmp_path / "cut")[-1]["val/L0"] == pytest.approx(4, rel=0.25)
+
+
+def test_one_pass_is_not_cached_and_keeps_that_route_when_its_budget_grows(corpus, run, tmp_path):
+    options, cache = ("experiment=sae_tiny", f"data.path={corpus}"), {"KOJA_CACHE": str(tmp_path / "cache")}
+    assert "written to the cache" in koja("inspect", *options, "max_epochs=2").stdout
+    assert "written to the cache" in koja("inspect", *options, "max_epochs=1", "data.always_cache=true").stdout
+    koja("train", *options, "max_epochs=1", "data.held_out_share=0", f"run_dir={run}", env=cache)
+    koja("train", f"resume={run}", "max_epochs=2", env=cache)
+    koja("verify", run, "--from-start", env=cache)
+    assert not (tmp_path / "cache" / "activations").exists()
