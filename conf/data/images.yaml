@@ -14,6 +14,9 @@ data:
   max_unusable_share: 0.1  # stop if more of the pictures cannot be used
   flip: true               # mirror half of them
   validation_images: 512   # in each set of the sliced Wasserstein distance
+  feature_model: facebook/dinov2-small  # for KID and its kin in `koja evaluate`; null leaves them out
+  feature_images: 1000                  # in each of their sets
+  feature_resolution: 224
 
   max_resolution: 32  # stages double from 8 px up to this
   fade_share: 0.5     # of a stage, over which its layers fade in

@@ -13,6 +13,7 @@ data:
   batch_size: {8: 12, 16: 6, 32: 6, 64: 6, 128: 6, 256: 6, 512: 6, 1024: 6}
   micro_batch_size: {8: 4, 16: 2, 32: 2, 64: 2, 128: 2, 256: 2, 512: 2, 1024: 2}
   validation_images: 8
+  feature_images: 32
 
 model:
   augment: [colour, translation, cutout]

@@ -13,6 +13,7 @@ from torch import Tensor
 from koja.data.module import DataReport, ScheduledDataModule
 from koja.data.schedule import Indices, cut
 from koja.errors import InputError, check_number
+from koja.models.backbones import BackboneChoice
 from koja.readers.text_files import check_encoding
 from koja.recipes.images.companions import FOLDERS, LabelOptions
 from koja.recipes.images.decoding import HIGHEST_MAX_PIXELS, read_colour
@@ -41,7 +42,7 @@ class ImageBatch(TypedDict):
 class Images(ScheduledDataModule):
     provides = "pictures of growing size"
     loads_without_sums = True
-    keys_that_may_change = ("validation_images", "labels")
+    keys_that_may_change = ("validation_images", "labels", "feature_*")
 
     def __init__(
         self,
@@ -61,6 +62,9 @@ class Images(ScheduledDataModule):
         micro_batch_size: Table | None = None,
         num_workers: Table = 0,
         validation_images: int = 512,
+        feature_model: str | None = "facebook/dinov2-small",
+        feature_images: int = 1000,
+        feature_resolution: int = 224,
     ) -> None:
         if max_resolution not in RESOLUTIONS:
             raise InputError(f"data.max_resolution must be a power of two from 8 to 1024; got {max_resolution!r}.")
@@ -72,6 +76,10 @@ class Images(ScheduledDataModule):
         check_number("data.max_unusable_share", max_unusable_share, at_least=0, at_most=1)
         check_number("data.fade_share", fade_share, at_least=0, at_most=1)
         check_number("data.validation_images", validation_images, whole=True, at_least=0)
+        check_number("data.feature_images", feature_images, whole=True, at_least=4, at_most=20_000)
+        check_number("data.feature_resolution", feature_resolution, whole=True, at_least=14, at_most=1024)
+        self.feature_model = None if feature_model is None else BackboneChoice(feature_model, "data.feature_model")
+        self.feature_images, self.feature_resolution = feature_images, feature_resolution
         sizes = [size for size in RESOLUTIONS if size <= max_resolution]
         batches = by_resolution("data.batch_size", batch_size, sizes)
         budgets = by_resolution("data.images_per_stage", images_per_stage, sizes)

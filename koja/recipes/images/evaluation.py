@@ -1,6 +1,7 @@
 """`koja evaluate`: how near the generator is to the data, beside what is easy, and whether it merely copies."""
 
 import copy
+import logging
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from koja.data.cache import Arrays, cached_arrays
 from koja.data.schedule import cut
 from koja.errors import InputError
+from koja.recipes.images import features
 from koja.recipes.images.data import Images
 from koja.recipes.images.distance import Patches, distances, patches_of
 from koja.recipes.images.generator import Generator, as_bytes
 from koja.recipes.images.pictures import grid, save, viewing_size
 from koja.seeding import numpy_generator, reseed, torch_generator
+from koja.system.devices import device_key
 from koja.system.display import short
 
+log = logging.getLogger(__name__)
+_FEATURES = "on DINOv2 features"
 _PICTURES = 2048
 _COMPARED, _SHOWN, _NEIGHBOURS = 256, 16, 3
 _COMPARED_RESOLUTION = 32
@@ -44,12 +50,54 @@ def evaluate(generator: Generator, data: Images, folder: Path) -> dict[str, Any]
         raise InputError("The model is conditional, so its data must lie in two or more class subfolders.")
     if generator.classes and (unknown := set(data.store.classes) - set(generator.classes)):
         raise InputError(f"The model was not trained on the class {min(unknown)!r}.")
-    return _distances(generator, data) | _nearness(generator, data, folder / "nearest.png")
+    return (
+        _by_features(generator, data) | _distances(generator, data) | _nearness(generator, data, folder / "nearest.png")
+    )
+
+
+def _by_features(generator: Generator, data: Images) -> dict[str, Any]:
+    batches, size = data.pairs(data.feature_images), data.max_resolution
+    if data.feature_model is None:
+        return {}
+    try:
+        if (count := sum(map(len, batches))) < features.LEAST_PICTURES:
+            raise InputError(f"That needs {2 * features.LEAST_PICTURES} pictures or more.")
+        source = data.feature_model.found
+    except InputError as error:  # The other measures need no network, and no download.
+        log.warning("KID, Fréchet distance, precision and recall are not measured. %s", error)
+        return {_FEATURES: "not measured"}
+    read = features.FeatureReader(source, data.feature_resolution, generator.first.weight.device)
+
+    def of_real() -> Arrays:
+        pictures = (data.pictures(pairs.flatten(), size) for pairs in batches)
+        return Arrays({"features": read(pictures, 2 * count, "Reading real pictures").numpy()}, {})
+
+    key = [data.fingerprint(), size, count, source.revision, read.resolution, *device_key(read.device)]
+    real, other = (
+        torch.tensor(cached_arrays("picture-features", key, of_real).arrays["features"]).view(count, 2, -1).unbind(1)
+    )
+    classes = (_class_ids(generator, data)[data.labels[pairs[:, 0]]] for pairs in batches)
+    samples = read(
+        (generated(generator, own, size, slot) for slot, own in enumerate(classes)), count, "Reading samples"
+    )
+    return {
+        _FEATURES: {
+            "features": f"{source.name} at {read.resolution} px. These cannot be compared with Inception's FID or KID.",
+            "pictures in a set": count,
+            "model": features.compare(real, samples),
+            "other real pictures (the floor)": features.compare(real, other),
+        }
+    }
+
+
+def _class_ids(generator: Generator, data: Images) -> Tensor:
+    """Return the generator's number for each of the data's classes."""
+    return torch.tensor([generator.classes.index(name) if generator.classes else 0 for name in data.classes])
 
 
 def _distances(generator: Generator, data: Images) -> dict[str, Any]:
     untrained, size = _untrained(generator), data.max_resolution
-    ids = torch.tensor([generator.classes.index(name) if generator.classes else 0 for name in data.classes])
+    ids = _class_ids(generator, data)
     patches: dict[str, list[Patches]] = defaultdict(list)
     batches = data.pairs(_PICTURES if size <= 128 else _PICTURES // 4)  # a set's patches take 75 KB a picture a level
     for slot, pairs in enumerate(batches):

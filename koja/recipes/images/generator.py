@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from koja.contract import Service
+from koja.contract import OnnxGraph, Service
 from koja.errors import InputError, check_counts, check_number, suggest
 from koja.recipes.images.layers import (
     Convolution,
@@ -81,7 +81,7 @@ class Generator(nn.Module):
         return torch.cat([pixel_norm(part) for part in parts], 1)
 
     def draw(self, codes: Tensor) -> Tensor:
-        maps = activate(self.project(codes)).view(len(codes), 4, 4, -1).permute(0, 3, 1, 2)
+        maps = activate(self.project(codes)).view(codes.shape[0], 4, 4, -1).permute(0, 3, 1, 2)
         maps = pixel_norm(activate(self.first(pixel_norm(maps))))
         for size, block in self.blocks.items():
             if int(size) <= self.resolution:
@@ -121,6 +121,14 @@ class Generator(nn.Module):
 
     def service(self) -> Service:
         return sample_service(self.sample, self.resolution, self.classes)
+
+    def onnx_graphs(self) -> dict[str, OnnxGraph]:
+        inputs = {"latents": ["pictures"]} | ({"classes": ["pictures"]} if self.classes else {})
+        examples = [
+            (torch.randn(count, self.latent_size), torch.arange(count) % max(1, len(self.classes)))[: len(inputs)]
+            for count in (2, 1, 5)
+        ]
+        return {"model": OnnxGraph(self, inputs, ["pictures"], examples, {"classes": self.classes})}
 
     def _numbered_codes(self, numbers: Tensor, seed: int, class_id: int | None) -> Tensor:
         draws = [torch.randn(self.latent_size, generator=torch_generator(seed, own)) for own in numbers.tolist()]

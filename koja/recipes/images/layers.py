@@ -6,6 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from koja.system.devices import send
+
+_IMAGENET = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]
 _SLOPE = 0.2
 _GROUP = 4
 _MIN_CHANNELS = 8
@@ -105,3 +108,9 @@ def halved(images: Tensor) -> Tensor:
 def faded(images: Tensor, fade: float) -> Tensor:
     """Real pictures, with only as much of their finest detail as the generator may show yet."""
     return images if fade == 1 else doubled(halved(images)).lerp(images, fade)
+
+
+def for_imagenet(images: Tensor) -> Tensor:
+    """Standardise pictures that run from -1 to 1 as networks that were trained on ImageNet expect."""
+    mean, deviation = send(_IMAGENET, images.device, images.dtype)[..., None, None]
+    return ((images + 1) / 2 - mean) / deviation

@@ -5,15 +5,19 @@ import shutil
 import signal
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch
+import transformers
 from PIL import Image
 from support import assert_same_run, koja, metrics, saved_ticks, summary
 from support.pictures import images, noise, write
 
 import koja as library
 from koja.recipes.images import album, evaluation
+from koja.recipes.images.generator import Generator
 from koja.runs import checkpoint_format
+from koja.runs.onnx_export import export_onnx
 
 EVERY_STEP = "experiment=gan_tiny", "logger.every_ticks=1", "checkpoint.every_ticks=1", "checkpoint.keep=99"
 VARIANT = "gan_loss=wgan_gp", "model.network.conditional=true"
@@ -113,7 +117,16 @@ def test_sample_refuses_what_it_cannot_do(gan_run, names_run, tmp_path):
 
 
 def test_evaluate_gives_the_distance_beside_its_baselines(gan_run, tmp_path):
-    measures = json.loads(koja("evaluate", gan_run, "--json", "--out", tmp_path).stdout)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(dino := tmp_path / "dino")
+    options = "--json", "--out", tmp_path, "data.feature_resolution=28"
+    measures = json.loads(koja("evaluate", gan_run, *options, f"data.feature_model={dino}").stdout)
+    note, count, model, floor = measures["on DINOv2 features"].values()
+    assert ("Inception" in note, count, [*floor]) == (True, 32, ["KID", "Fréchet distance", "precision", "recall"])
+    assert floor["Fréchet distance"] < model["Fréchet distance"]
+    without = koja("evaluate", gan_run, *options, "data.feature_model=./nowhere")
+    assert json.loads(without.stdout) == measures | {"on DINOv2 features": "not measured"}
+    assert "nowhere is not a folder" in without.stderr
     model, floor, blurred, untrained = (row["mean"] for row in measures["sliced Wasserstein distance"].values())
     assert floor < min(model, blurred, untrained)
     assert model != untrained
@@ -123,7 +136,7 @@ def test_evaluate_gives_the_distance_beside_its_baselines(gan_run, tmp_path):
 
 def test_a_generator_that_copies_one_picture_is_exposed(gan_run, tmp_path):
     data = images(write(tmp_path / "data", {f"ring/{seed}.png": noise(seed, (16, 16)) for seed in range(9)}))
-    copier = library.load(gan_run)
+    copier, data.feature_model = library.load(gan_run), None
     copier.classes, data.store.classes = ["ring"], ["ring"]
     copier.draw = lambda codes: data.pictures(np.full(len(codes), 4), 16).flip(-1)
     _, _, to_data, to_each_other, _ = evaluation.evaluate(copier, data, tmp_path).values()
@@ -131,6 +144,17 @@ def test_a_generator_that_copies_one_picture_is_exposed(gan_run, tmp_path):
     assert to_each_other["among samples"] < 1 < 50 < to_each_other["among real pictures"]
     sheet = np.asarray(Image.open(tmp_path / "nearest.png"))
     assert np.array_equal(sheet[2:66, 2:66], sheet[2:66, 68:132])
+
+
+def test_onnxruntime_draws_what_the_generator_does_in_the_middle_of_a_fade(tmp_path):
+    spec = {"max_resolution": 16, "classes": ["a", "b"]}
+    generator = Generator(spec, latent_size=4, channel_base=64, max_channels=8, conditional=True)
+    generator.resolution, generator.fade = 16, 0.3
+    export_onnx(generator, tmp_path / "out")
+    latents, classes = torch.randn(7, 4), torch.arange(7) % 2
+    session = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx")
+    (pictures,) = session.run(None, {"latents": latents.numpy(), "classes": classes.numpy()})
+    assert abs(pictures - generator(latents, classes).detach().numpy()).max() < 1e-4
 
 
 def test_it_learns_the_colour_of_each_class(run, tmp_path):
