@@ -1,6 +1,6 @@
 # @package _global_
-max_ticks: 150000
-max_epochs: 300
+max_ticks: 80000
+max_epochs: 120
 
 trainer:
   gradient_clip_val: 1.0

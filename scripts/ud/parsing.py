@@ -1,10 +1,13 @@
 """A trained parser under the official tools, and beside UDPipe."""
 
 import io
+import os
 import re
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from udtools import udeval
@@ -15,45 +18,66 @@ from koja.readers.text_files import read_blocks
 from koja.recipes.ud.scores import MEASURES
 from scripts.running import koja, spread
 
-_ROUNDS = 3
+_ROUNDS = 5
 
 
 def raw_text(conllu: str) -> str:
     return "".join(f"{line}\n" for line in re.findall("^# text = (.*)", conllu, re.MULTILINE))
 
 
-def official_scores(run: Path, test: Path, work: Path) -> None:
+def running_text(conllu: str, joint: str) -> str:
+    return joint.join(raw_text(conllu).split("\n")) + "\n"
+
+
+def official_scores(run: Path, test: Path, joint: str, work: Path) -> None:
     gold = "".join(read_blocks(test))
-    (work / "text.txt").write_text(raw_text(gold), encoding="utf-8")
-    parsed = koja("parse", run, work / "text.txt")
-    scores = udeval.evaluate(*(udeval.load_conllu(io.StringIO(text), "", {}) for text in (gold, parsed)))
-    print("  ".join(f"{name} {100 * scores[name].f1:.2f}" for name in MEASURES))
-    is_valid = Validator(lang="ud", level=2, output=sys.stdout).validate_file_handle(io.StringIO(parsed)).passed()
-    print("The validator's levels 1 and 2:", "passed" if is_valid else "FAILED")
+    ways = {"A sentence a line": (raw_text(gold), ()), "One line": (running_text(gold, joint), ("--split-sentences",))}
+    for name, (text, flags) in ways.items():
+        (work / "text.txt").write_text(text, encoding="utf-8")
+        parsed = koja("parse", run, work / "text.txt", *flags)
+        is_valid = Validator(lang="ud", level=2, output=sys.stdout).validate_file_handle(io.StringIO(parsed)).passed()
+        print(f"{name}: {_scores(gold, parsed)}  Validator {'passed' if is_valid else 'FAILED'}")
 
 
-def speed_beside_udpipe(run: Path, test: Path, train: Path, work: Path) -> None:
-    """UDPipe's networks have their default sizes. They train for one pass, since only their speed is measured."""
+def beside_udpipe(run: Path, test: Path, joint: str, model: Path, train: Path, dev: Path | None) -> None:
+    """UDPipe 1 trains with its default options, which takes up to an hour. `model` keeps the result."""
+    from ufal import udpipe
+
+    if not model.exists():
+        options = [udpipe.Trainer.DEFAULT] * 3
+        model.write_bytes(udpipe.Trainer.train("morphodita_parsito", _for_udpipe(train), _for_udpipe(dev), *options))
+    loaded, gold = udpipe.Model.load(str(model)), "".join(read_blocks(test))
+    theirs, splitting = (
+        udpipe.Pipeline(loaded, own, udpipe.Pipeline.DEFAULT, udpipe.Pipeline.DEFAULT, "conllu")
+        for own in ("tokenizer=presegmented", "tokenizer")
+    )
+    print("UDPipe, a sentence a line:", _scores(gold, theirs.process(text := raw_text(gold))))
+    print("UDPipe, one line:", _scores(gold, splitting.process(running_text(gold, joint))))
+    torch.set_num_threads(1)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    ours, rates = load(run), []
+    for _ in range(_ROUNDS):
+        rates.append([_rate(parse, text) for parse in (lambda text: str(ours.parse(text)), theirs.process)])
+    for name, own in zip(("koja", "UDPipe"), zip(*rates, strict=True), strict=True):
+        print(f"{name}, on one core: {spread(own, ' sentences a second')}")
+    print("Ratio:", spread([own / other for own, other in rates], "×"))
+
+
+def _for_udpipe(file: Path | None) -> Any:
     from ufal import udpipe
 
     reader, sentences = udpipe.InputFormat.newConlluInputFormat(), udpipe.Sentences()
-    reader.setText("".join(read_blocks(train)))
+    reader.setText("" if file is None else "".join(read_blocks(file)))
     while reader.nextSentence(sentence := udpipe.Sentence()):
         sentences.append(sentence)
-    options = "epochs=1", "iterations=1", "iterations=1"
-    model = udpipe.Trainer.train("morphodita_parsito", sentences, udpipe.Sentences(), *options)
-    (work / "model.udpipe").write_bytes(model)
-    loaded = udpipe.Model.load(str(work / "model.udpipe"))
-    theirs = udpipe.Pipeline(
-        loaded, "tokenizer=presegmented", udpipe.Pipeline.DEFAULT, udpipe.Pipeline.DEFAULT, "conllu"
-    )
-    ours, text = load(run), raw_text("".join(read_blocks(test)))
-    torch.set_num_threads(2)
-    rates: dict[str, list[float]] = {"koja, two threads": [], "UDPipe, one thread": []}
-    for _ in range(_ROUNDS):
-        for own, parse in zip(rates.values(), (lambda text: str(ours.parse(text)), theirs.process), strict=True):
-            started = time.perf_counter()
-            parsed = parse(text).count("# text =")
-            own.append(parsed / (time.perf_counter() - started))
-    for name, own in rates.items():
-        print(f"{name}: {spread(own, ' sentences a second')}")
+    return sentences
+
+
+def _scores(gold: str, parsed: str) -> str:
+    scores = udeval.evaluate(*(udeval.load_conllu(io.StringIO(text), "", {}) for text in (gold, parsed)))
+    return "  ".join(f"{name} {100 * scores[name].f1:.1f}" for name in ("Sentences", *MEASURES))
+
+
+def _rate(parse: Callable[[str], str], text: str) -> float:
+    started = time.process_time()
+    return parse(text).count("# text =") / (time.process_time() - started)

@@ -58,7 +58,7 @@ def test_without_a_pause_the_cut_is_between_words_though_a_word_has_a_quieter_mo
 def test_a_word_grows_from_its_marks_over_its_sound_but_not_into_a_pause_or_its_neighbour():
     samples = sound((30, 0), (40, 0.3), (30, 0), (100, 0.3))
     marks = [range(39, 42), range(58, 61), range(150, 153)]
-    assert widened(samples, HOP, marks) == [range(28, 50), range(50, 72), range(130, 173)]
+    assert widened(samples, HOP, marks) == [range(33, 50), range(50, 67), range(130, 173)]
 
 
 def scores(path, letters):

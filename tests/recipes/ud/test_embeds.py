@@ -17,6 +17,7 @@ from koja.recipes.ud.embeds import layout
 from koja.recipes.ud.embeds.data import EmbedsTreebank, example
 from koja.recipes.ud.embeds.decoding import Decoder
 from koja.recipes.ud.embeds.kernels import causal_attention
+from koja.recipes.ud.embeds.module import EmbedsModule
 from koja.recipes.ud.embeds.parser import EmbedsParser
 from koja.recipes.ud.embeds.tokens import Specials, Tokens, spaced_forms
 
@@ -219,3 +220,15 @@ def test_transformers_loads_it_as_a_token_classifier_with_its_labels(model_type,
     assert ([*model.config.id2label.values()], needs_code) == (data.labels, model_type == "lfm2")
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=needs_code)
     assert tokenizer("猫が 잔다").input_ids == parser.tokens.coarse.encode("猫が 잔다").ids
+
+
+@pytest.mark.parametrize(("model_type", "looks_ahead"), [("bert", True), ("lfm2", False), ("gpt2", False)])
+def test_a_backbone_that_looks_ahead_is_also_trained_on_the_first_part_as_parsing_runs_it(model_type, looks_ahead):
+    parser = EmbedsParser((data := data_for(model_type)).spec()).eval()
+    module, batch, seen = EmbedsModule(parser, backbone="", lr=1, first_part_alone=True), data.load(np.arange(3)), []
+    parser.register_forward_hook(lambda *call: seen.append(call[2]))
+    module.training_step(batch)
+    assert len(seen) == 1 + looks_ahead
+    fine = [token for ids in parser.tokens.fine_ids(data.training[data.kept[1]]) for token in ids]
+    (alone,) = parser(Padded.stack([layout.first_part(fine, parser.tokens.specials)]))
+    torch.testing.assert_close(seen[-2][1, : len(alone)], alone)

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from koja.data.rows import Padded
+from koja.errors import check_number
 from koja.recipes.ud.embeds.parser import EmbedsParser
 from koja.recipes.ud.module import ParserModule
 
@@ -19,10 +20,20 @@ class EmbedsModule(ParserModule):
     Parsing runs the first part without any rows, so such a backbone is trained on that too.
     """
 
-    def __init__(self, network: EmbedsParser, *, first_part_alone: bool = False, **shared: Any) -> None:
+    def __init__(
+        self, network: EmbedsParser, *, first_part_alone: bool = False, head_lr_scale: float = 1, **shared: Any
+    ) -> None:
         super().__init__(network, **shared)
+        check_number("model.head_lr_scale", head_lr_scale, at_least=0)
+        self.head_lr_scale = head_lr_scale
         is_causal = any(getattr(layer, "is_causal", False) for layer in network.backbone.modules())
         self.first_part_alone = first_part_alone and not is_causal
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        if self.head_lr_scale == 1:
+            return super().parameter_groups()
+        trained = [weight for weight in self.network.backbone.parameters() if weight.requires_grad]
+        return [{"params": trained}, {"params": [*self.network.head.parameters()], "lr_scale": self.head_lr_scale}]
 
     def training_step(self, batch: Padded) -> dict[str, Any]:
         loss = self._loss(batch)
