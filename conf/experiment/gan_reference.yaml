@@ -21,4 +21,6 @@ model:
   beta2: 0.99
   average_decay: 0.999
   augment: []
+  critic_width: 1
+  guide: null
   network: {latent_size: 512, channel_base: 16384, max_channels: 512}

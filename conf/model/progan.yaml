@@ -8,14 +8,22 @@ validation:
 
 model:
   _target_: koja.recipes.images.module.ProGan
-  lr: 0.008
+  lr: 0.006
   beta1: 0.0
   beta2: 0.99
   average_decay: 0.997  # of the generator's moving average, each step
   augment: []          # any of colour, translation and cutout, for small folders
+  critic_width: 0.5    # its channels, as a share of the generator's
+  guide:  # a second critic, on pretrained features; null for none
+    _target_: koja.recipes.images.guide.Guide
+    backbone: timm/resnet18.a1_in1k
+    weight: 0.2
+    lr: 0.002
+    resolution: 64
+    width: 64
   network:
     _target_: koja.recipes.images.generator.Generator
     latent_size: 64
-    channel_base: 512  # a layer has this many channels divided by its resolution,
-    max_channels: 32   # and at most this many
+    channel_base: 1024  # a layer has this many channels divided by its resolution,
+    max_channels: 64    # and at most this many
     conditional: false  # learn the class subfolders, for `koja sample --class`

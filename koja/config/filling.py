@@ -58,5 +58,5 @@ def _filling(batch: Any, present: Any, ranks: int) -> Any:
         return {key: _filling(batch, size, ranks) for key, size in present.items()}
     if type(batch) is not int or type(present) is not int:
         return present
-    sizes = range(max(_SMALLEST, -(-batch // ranks)), present)
-    return next((size for size in sizes if batch % size != 1), present)
+    fitting = range(max(_SMALLEST, -(-batch // ranks)), present)
+    return next((size for size in fitting if batch % size != 1), present)

@@ -24,7 +24,7 @@ _IMAGES = {"koja": 64_000, "ImageFolder": 1600}
 
 
 def default_config(folder: Path, *overrides: str) -> Config:
-    return Request([*map(parse, ("data=images", f"data.path={folder}", *overrides))]).compose()
+    return Request([*map(parse, ("experiment=gan_plain", f"data.path={folder}", *overrides))]).compose()
 
 
 def image_folder_loader(folder: Path, resolution: int, batch_size: int) -> DataLoader[Any]:

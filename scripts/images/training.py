@@ -38,7 +38,7 @@ def rate_beside_pro_gan_pth(folder: Path, images: int, rounds: int, work: Path) 
     total, rates, ratios = data.growth.ticks_before(data.growth.steps_in_all), [], []
     for attempt in range(rounds):
         ours = training_seconds(
-            work / str(attempt), "data=images", f"data.path={folder}", "gan_loss=wgan_gp", "threads=2", budget
+            work / str(attempt), "experiment=gan_plain", f"data.path={folder}", "gan_loss=wgan_gp", "threads=2", budget
         )
         ratios.append(_their_seconds(theirs, data, folder) / ours)
         rates.append(total / ours)

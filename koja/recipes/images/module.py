@@ -2,8 +2,9 @@
 
 import copy
 import logging
+import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,24 @@ from koja.recipes.images.critic import Critic
 from koja.recipes.images.data import ImageBatch, Images
 from koja.recipes.images.distance import Patches, mean_distance, patches_of
 from koja.recipes.images.generator import Generator
+from koja.recipes.images.guide import Guide
 from koja.recipes.images.layers import faded
 from koja.recipes.images.losses import Loss
 from koja.recipes.images.pictures import grid, viewing_size
+from koja.seeding import numpy_generator, seeded
 from koja.system.display import command, short
 
 log = logging.getLogger(__name__)
-_GRID_PICTURES = 64
+_GRID_PICTURES = _CALIBRATING_PICTURES = 64
 
 
 class ProGan(LightningModule):
-    """`network` is the average. Nothing here depends on the budget, so a run trained on is the longer run."""
+    """`network` is the average. Nothing here depends on the budget, so a run trained on is the longer run.
+
+    Args:
+        guide: It joins the critic once the last resolution has faded in.
+        critic_width: The critic's channels, as a share of the generator's.
+    """
 
     expects = "pictures of growing size"
     main_metric = "val/SWD"
@@ -47,6 +55,8 @@ class ProGan(LightningModule):
         beta2: float = 0.99,
         average_decay: float = 0.999,
         augment: str | Sequence[str] | None = None,
+        guide: Guide | None = None,
+        critic_width: float = 1,
     ) -> None:
         super().__init__()
         for name, share in (("beta1", beta1), ("beta2", beta2), ("average_decay", average_decay)):
@@ -54,7 +64,9 @@ class ProGan(LightningModule):
         self.automatic_optimization = False
         self.generator = copy.deepcopy(network)
         self.network = network.requires_grad_(False)
-        self.critic = Critic(network.channels, len(network.classes))
+        check_number("model.critic_width", critic_width, at_least=0.01, at_most=100)
+        channels = {size: math.ceil(critic_width * count) for size, count in network.channels.items()}
+        self.critic, self.guide = Critic(channels, len(network.classes)), guide
         self.loss, self.augmentations = loss, augmentations(augment)
         self.lr, self.betas, self.average_decay = lr, (float(beta1), float(beta2)), average_decay
         self._patches: list[list[Patches]] = []
@@ -65,12 +77,19 @@ class ProGan(LightningModule):
         if self.network.classes:
             self.trainer.datamodule.require_labels()  # type: ignore[attr-defined]
             log.info("%d classes: %s", len(self.network.classes), shown(self.network.classes))
+        if self.guide is not None:
+            data: Images = self.trainer.datamodule  # type: ignore[attr-defined]
+            chosen = numpy_generator("guide").permutation(len(data.store))[:_CALIBRATING_PICTURES]
+            self.guide.calibrate(data.pictures(chosen, data.max_resolution))
 
     def configure_optimizers(self) -> list[torch.optim.Optimizer]:
         # Listed once, since walking the layers in every step shows at the low resolutions.
         self._weights = {name: [*getattr(self, name).parameters()] for name in ("critic", "generator", "network")}
-        players = self._weights["critic"], self._weights["generator"]
-        return [torch.optim.Adam(weights, self.lr, self.betas, fused=True) for weights in players]
+        critics: list[dict[str, Any]] = [{"params": self._weights["critic"]}]
+        if self.guide is not None:
+            critics.append({"params": [*self.guide.heads.parameters()], "lr": self.guide.lr})
+        self._weights["critics"] = [weight for group in critics for weight in group["params"]]
+        return [torch.optim.Adam(own, self.lr, self.betas, fused=True) for own in (critics, self._weights["generator"])]
 
     def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
         place = self.trainer.datamodule.growth.place(batch.index)  # type: ignore[attr-defined]
@@ -81,20 +100,49 @@ class ProGan(LightningModule):
         self.tick = batch.tick + batch.records
 
     def training_step(self, step: Step) -> None:
-        turns: dict[str, Callable[[ImageBatch], Tensor]] = {
-            "critic": partial(self.critic_loss, step=step.index),
-            "generator": self.generator_loss,
-        }
-        for optimizer, (name, loss_of) in zip(self.optimizers(), turns.items(), strict=True):
-            optimizer.zero_grad()
-            for batch in step.micro_batches():
-                self.log(f"{name}_loss", loss := loss_of(batch), prog_bar=True)
-                self.manual_backward(loss, inputs=self._weights[name])
-            optimizer.step()
+        is_grown = (self.generator.resolution, self.generator.fade) == (max(self.generator.channels), 1)
+        if self.guide is not None and is_grown:
+            self._guided_turns(step, self.guide)
+        else:
+            self._turn(step, "critic", lambda batch, _: self.critic_loss(batch, step.index))
+            self._turn(step, "generator", lambda batch, _: self.generator_loss(batch))
         # The first steps would otherwise be outweighed by the random start for thousands more.
         decay = min(self.average_decay, step.index / (step.index + 10))
         with torch.no_grad():
             torch._foreach_lerp_(self._weights["network"], self._weights["generator"], 1 - decay)
+
+    def _turn(self, step: Step, player: str, loss_of: Callable[[ImageBatch, int], Tensor]) -> None:
+        """`loss_of` gets each micro-batch with its slot."""
+        optimizer = self.optimizers()[player == "generator"]  # type: ignore[index]
+        optimizer.zero_grad()
+        for place, batch in enumerate(step.micro_batches()):
+            self.log(f"{player}_loss", loss := loss_of(batch, step.share[place].slot), prog_bar=True)
+            self.manual_backward(loss, inputs=self._weights["critics" if player == "critic" else player])
+        optimizer.step()
+
+    def _guided_turns(self, step: Step, guide: Guide) -> None:
+        """Both turns use the same fakes, since the guide's features cost the most. One micro-batch of them is kept."""
+
+        @lru_cache(maxsize=1)
+        def fakes(slot: int) -> tuple[Tensor, list[Tensor]]:
+            classes = next(micro.batch["classes"] for micro in step.share if micro.slot == slot).to(self.device)
+            with seeded(self.trainer.datamodule.seed, "fakes", step.index, slot, device=self.device):  # type: ignore[attr-defined]
+                images = self._drawn(classes)
+                return self._augmented(images), guide.see(images)
+
+        def critic_loss(batch: ImageBatch, slot: int) -> Tensor:
+            (fake, features), score = fakes(slot), partial(self.critic, classes=batch["classes"], fade=1)
+            with torch.no_grad():
+                real, seen = self._augmented(batch["images"]), guide.see(batch["images"])
+            self.log("guide_loss", guided := guide.critic_loss(seen, [own.detach() for own in features]))
+            return self.loss.critic(score, real, fake.detach(), step.index) + guided
+
+        def generator_loss(batch: ImageBatch, slot: int) -> Tensor:
+            fake, features = fakes(slot)
+            return self.loss.generator(self.critic(fake, batch["classes"], 1)) + guide.generator_loss(features)
+
+        self._turn(step, "critic", critic_loss)
+        self._turn(step, "generator", generator_loss)
 
     def critic_loss(self, batch: ImageBatch, step: int) -> Tensor:
         with torch.no_grad():
@@ -105,8 +153,12 @@ class ProGan(LightningModule):
         return self.loss.generator(self.critic(self._fake(batch), batch["classes"], batch["fade"]))
 
     def _fake(self, batch: ImageBatch) -> Tensor:
-        latents = torch.randn(len(batch["classes"]), self.generator.latent_size, device=self.device)
-        return self._augmented(self.generator(latents, batch["classes"]).float())
+        return self._augmented(self._drawn(batch["classes"]))
+
+    def _drawn(self, classes: Tensor) -> Tensor:
+        return self.generator(
+            torch.randn(len(classes), self.generator.latent_size, device=self.device), classes
+        ).float()
 
     def _augmented(self, images: Tensor) -> Tensor:
         for change in self.augmentations:

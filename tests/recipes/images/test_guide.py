@@ -1,0 +1,40 @@
+import pytest
+import torch
+from safetensors.torch import save_file
+from torchvision.models import resnet18
+
+from koja.errors import InputError
+from koja.recipes.images.guide import Guide
+from koja.recipes.images.layers import for_imagenet
+
+OPTIONS = {"weight": 1, "lr": 0.01, "resolution": 32, "width": 4}
+
+
+def test_it_sees_what_the_pretrained_network_does(tmp_path):
+    torch.manual_seed(0)
+    (network := resnet18())(3 * torch.randn(4, 3, 32, 32) + 1)  # This gives each BatchNorm statistics to fold in.
+    save_file(network.state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    images = torch.rand(2, 3, 16, 16) * 2 - 1
+    enlarged = for_imagenet(torch.nn.functional.interpolate(images, 32, mode="bilinear"))
+    expected = torch.nn.Sequential(*[*network.children()][:-2]).eval()(enlarged)
+    guide = Guide(backbone=str(tmp_path), **OPTIONS)
+    torch.testing.assert_close(guide._features(images)[-1], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_its_heads_learn_to_tell_sets_apart_and_its_gradient_leads_towards_the_real_one():
+    torch.manual_seed(0)
+    guide, real, fake = Guide(backbone="random", **OPTIONS), torch.full((4, 3, 32, 32), 0.8), -torch.rand(4, 3, 32, 32)
+    guide.calibrate(torch.cat([real, fake]))
+    optimizer, seen = torch.optim.Adam(guide.heads.parameters(), 0.01), (guide.see(real), guide.see(fake))
+    for _ in range(20):
+        optimizer.zero_grad()
+        guide.critic_loss(*seen).backward()
+        optimizer.step()
+    (gradient,) = torch.autograd.grad(guide.generator_loss(guide.see(fake.requires_grad_())), fake)
+    assert (gradient * (real - fake)).sum() < 0
+
+
+def test_a_backbone_that_cannot_be_had_is_told_how_to_do_without():
+    with pytest.raises(InputError, match=r"model\.guide=null"):
+        Guide(backbone="./nowhere", **OPTIONS)
