@@ -21,7 +21,7 @@ def advice(settings):
 
 
 def test_the_advice_is_the_extras_own_requirements():
-    loggers = {name: requirements for name, requirements in EXTRAS.items() if name not in ("serve", "buckets")}
+    loggers = {name: requirements for name, requirements in EXTRAS.items() if name not in ("serve", "buckets", "onnx")}
     assert EXTRAS["buckets"] == [bucket.REQUIREMENT]
     assert {service: [requirement] for service, requirement in REQUIREMENTS.items()} == loggers
 

@@ -23,6 +23,7 @@ from support import (
     toy,
     weights,
 )
+from support.slurm import wait_for
 
 from koja.data.schedule import ShuffledSchedule
 from koja.testing import Process
@@ -108,7 +109,8 @@ def test_killing_only_the_first_process_takes_ranks_workers_and_the_lock_with_it
         assert process.wait_until(has_trained(run))
         process.send(signal.SIGKILL)
         assert not survivors(process)
-    assert '"status": "interrupted"' in koja("runs", run, "--json").stdout
+    # A process counts as a zombie once its first thread has ended, but its last thread holds the lock a little longer.
+    wait_for(lambda: '"status": "interrupted"' in koja("runs", run, "--json").stdout)
     toy(run)
 
 

@@ -85,7 +85,8 @@ def test_first_weights_that_were_changed_are_refused(train, tmp_path):
 def test_a_gans_critic_and_trained_generator_come_along(finished_run, run):
     source = finished_run("experiment=gan_tiny")
     koja("train", "experiment=gan_tiny", f"init_from={source}", "seed=1", "max_ticks=8", f"run_dir={run}")
-    assert {name.split(".")[0] for name in load_file(run / "init.safetensors")} == {"network", "generator", "critic"}
+    parts = {name.split(".")[0] for name in load_file(run / "init.safetensors")}
+    assert parts == {"network", "generator", "critic", "guide"}
 
 
 def test_two_stages_need_the_first_one_too(names_run, run):

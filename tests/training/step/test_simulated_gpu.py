@@ -19,6 +19,7 @@ ONCE = ONE_STEP, "trainer.limit_val_batches=1", "validation.every_ticks=9999"
 FOUR_STEPS = {
     "names": ["stage1.max_ticks=240", "max_ticks=48"],
     "ud_biaffine": ["max_ticks=24"],
+    "ud_fast": ["max_ticks=24"],
     "ud_embeds": ["max_ticks=24"],
     "ctc": ["max_ticks=36"],
     "wav2vec2": ["max_ticks=16"],
