@@ -102,8 +102,8 @@ def made_tiny(words):
         return with_a_stopped_run(words)
     if NEEDS_HARDWARE.search(" ".join(words)):
         return [*words, "--cfg", "job"]
-    if keys.get("experiment") == "ud_fast":
-        return [*words, "model=ud_fast", *FEW_STEPS["ud"]]
+    if keys.get("experiment") in ("ud_fast", "ud_embeds"):
+        return [*words, f"model={keys['experiment']}", *FEW_STEPS["ud"]]
     if words[0] not in ("train", "inspect") or "--config-dir" in words or keys.keys() & {"resume", "experiment"}:
         return words
     return [*(re.sub("trials=.*", "trials=2", word) for word in words), *FEW_STEPS[keys.get("data", "stage2")]]

@@ -55,4 +55,5 @@ class Progress:
     def _position(self, tick: int, data_wait_share: float) -> str:
         rate = (tick - self._resumed_tick) / max(time.monotonic() - self._began, 1e-9)
         left = timedelta(seconds=round((self._last_tick - tick) / rate)) if rate else "?"
-        return f"tick {tick:,}/{self._last_tick:,}  {rate:,.0f}/s  data wait {data_wait_share:.1%}  {left} left"
+        speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+        return f"tick {tick:,}/{self._last_tick:,}  {speed}/s  data wait {data_wait_share:.1%}  {left} left"

@@ -126,6 +126,27 @@ def test_sentences_over_the_limit_are_reported(tmp_path):
     assert rejects.counts == {"over the backbone's 1024 positions": 1}
 
 
+def test_a_sentence_beyond_the_backbone_is_spread_over_sequences_that_keep_every_row(tmp_path):
+    endless = conllu(f"1 {'-' * 600} X 0 root")
+    (tmp_path / "a.conllu").write_text(CAT + chain(61) + endless)
+    backbone = {"model_type": "gpt2", **BACKBONES["gpt2"], "n_positions": 512}
+    data = EmbedsTreebank(
+        backbone=backbone, path=str(tmp_path), batch_size=1, held_out_share=0, max_length=4096, spread_rows=True
+    )
+    (rejects,) = data.report().left_out
+    assert rejects.counts == {"over data.max_length=4096 positions, or over the backbone's 512 with a single row": 1}
+    assert data.load(np.array([0]))["labels"].tolist() == [data.rows[0]["labels"].tolist()]
+    batch, whole = data.load(np.array([1])), data.rows[1]
+    first = int(whole["vectors"][-1]) + 1
+    assert len(batch["labels"]) > 3
+    assert batch["labels"].shape[1] <= 512
+    for name in ("vectors", "labels"):
+        sequences = [own[:length].tolist() for own, length in zip(batch[name], batch.lengths[name], strict=True)]
+        assert {tuple(own[:first]) for own in sequences} == {tuple(whole[name][:first])}
+        assert [value for own in sequences for value in own[first:]] == whole[name][first:].tolist()
+    assert batch["vectors"].gather(1, batch.lengths["vectors"][:, None] - 1).unique().tolist() == [first - 1]
+
+
 @pytest.mark.parametrize("spare_rows", [True, False])
 def test_gold_labels_decode_to_gold_trees(spare_rows):
     crossing = conllu("1 a X 3 dep\n2 b X 4 obj\n3 c X 0 root\n4 d X 1 nmod")

@@ -14,7 +14,7 @@ from koja.testing import Process
 
 def test_progress_is_plain_lines_off_a_terminal(run):
     result = toy(run)
-    assert re.search(r"training: tick 300/300  [\d,]+/s  data wait \d+\.\d%  0:00:00 left  loss \d", result.stderr)
+    assert re.search(r"training: tick 300/300  [\d,.]+/s  data wait \d+\.\d%  0:00:00 left  loss \d", result.stderr)
     assert "\x1b" not in result.stderr
     assert "tick 300/300" in (run / "train.log").read_text()
     assert result.stdout == ""

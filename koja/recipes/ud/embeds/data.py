@@ -22,17 +22,22 @@ _NEW_LABEL = -1
 
 
 class EmbedsTreebank(Treebank):
-    """`max_length` counts positions. Without `spare_rows`, a sequence has only the rows that hold an arc."""
+    """`max_length` counts positions.
 
-    def __init__(self, *, spare_rows: bool = True, **treebank: Any) -> None:
+    Args:
+        spare_rows: Without it, a sequence has only the rows that hold an arc.
+        spread_rows: A sentence that is too long for the backbone becomes several sequences, as it does in parsing.
+    """
+
+    def __init__(self, *, spare_rows: bool = True, spread_rows: bool = False, **treebank: Any) -> None:
         super().__init__(**treebank)
-        self.spare_rows = spare_rows
+        self.spare_rows, self.spread_rows = spare_rows, spread_rows
 
     def spec(self) -> dict[str, Any]:
         return super().spec() | {
             "labels": self.labels,
             "specials": self.tokens.specials._asdict(),
-            "max_positions": self.length_limit()[0],
+            "max_positions": self.max_positions,
             "spare_rows": self.spare_rows,
             "spaces_in_words": self._spaces_in_words,
         }
@@ -62,18 +67,28 @@ class EmbedsTreebank(Treebank):
     def tokens(self) -> Tokens:
         return Tokens(self.backbone.plain_tokenizer(), Specials.of(self.backbone.tokenizer()))
 
+    @cached_property
+    def max_positions(self) -> int:
+        return min(self.max_length, position_limit(self.backbone.config()) or self.max_length)
+
     def length_limit(self) -> tuple[int, str]:
-        own = position_limit(self.backbone.config())
-        if own is not None and own < self.max_length:
-            return own, f"over the backbone's {own} positions"
-        return self.max_length, f"over data.max_length={self.max_length} positions"
+        ours, backbones = f"over data.max_length={self.max_length} positions", f"the backbone's {self.max_positions}"
+        if self.max_positions == self.max_length:
+            return self.max_length, ours
+        if self.spread_rows:
+            return self.max_length, f"{ours}, or over {backbones} with a single row"
+        return self.max_positions, f"over {backbones} positions"
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        return self.rows.lengths("labels")
+        lengths = self.rows.lengths("labels")
+        # The tokens are those of the first part and of every word, so no first part and row take more but a separator.
+        cannot_fit = (lengths > self.max_positions) & (self.rows.lengths("tokens") >= self.max_positions)
+        return np.where(cannot_fit, self.max_length + 1, lengths)
 
     def load(self, indices: Indices) -> Padded:
-        return Padded.stack([self.rows[index] for index in self.kept[indices]])
+        rows = (self.rows[index] for index in self.kept[indices])
+        return Padded.stack([sequence for row in rows for sequence in layout.spread(row, self.max_positions)])
 
     @cached_property
     def rows(self) -> CachedRows:

@@ -1,6 +1,6 @@
 """A sentence as one sequence: its fine tokens, then a row of word vectors for each selected word."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -60,6 +60,18 @@ def select_rows(needed: Sequence[bool], fine_tokens: int, *, spare_rows: bool = 
     return sorted(rows)
 
 
+def runs_of_rows(costs: Sequence[int], room: int) -> Iterator[range]:
+    """Group successive rows so that each group costs at most `room` positions. A row that costs more stands alone."""
+    start, used = 0, 0
+    for place, cost in enumerate(costs):
+        if used and used + cost > room:
+            yield range(start, place)
+            start, used = place, 0
+        used += cost
+    if used:
+        yield range(start, len(costs))
+
+
 def labels_of(words: Sequence[Word], fine_counts: Sequence[int], rows: Iterable[int]) -> list[str]:
     labels = [OPENING]
     for word, count, is_needed in zip(words, fine_counts, needed_rows(words), strict=True):
@@ -96,3 +108,12 @@ def whole_sequence(
         "vectors": [*range(separator + 1), *(vector for row in rows for vector in (*words[row:], separator))],
     }
     return {name: np.array(values, np.int32) for name, values in columns.items()}
+
+
+def spread(sequence: Row, max_positions: int) -> Iterator[Row]:
+    """Deal a labelled sequence's rows out to sequences that fit, each of which begins with the whole first part."""
+    vectors = sequence["vectors"]
+    ends = np.flatnonzero(vectors == vectors[-1]) + 1  # A separator ends the first part and each row.
+    for run in runs_of_rows(np.diff(ends).tolist(), max_positions - ends[0]):
+        places = np.r_[: ends[0], ends[run.start] : ends[run.stop]]
+        yield sequence | {name: sequence[name][places] for name in ("vectors", "labels")}

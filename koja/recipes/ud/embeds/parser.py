@@ -144,14 +144,11 @@ class EmbedsParser(Parser):
     def _passes(self, sentence: Sentence, tags: list[str], fine: list[int]) -> Iterator[tuple[list[int], Row]]:
         """The selected rows, over several sequences if one would be longer than the model has been trained on."""
         rows = layout.select_rows([not tag.endswith(".") for tag in tags], len(fine), spare_rows=self.spare_rows)
-        groups: list[list[int]] = []
-        for row in rows:
-            if not groups or layout.sequence_length(len(fine), [*groups[-1], row], len(tags)) > self.max_positions:
-                groups.append([])
-            groups[-1].append(row)
+        costs, room = [layout.row_cost(row, len(tags)) for row in rows], self.max_positions - 2 - len(fine)
         coarse = self.tokens.coarse_ids(sentence)
-        for group in groups:
-            if layout.sequence_length(len(fine), group, len(tags)) <= self.max_positions:
+        for run in layout.runs_of_rows(costs, room):
+            if costs[run.start] <= room:
+                group = rows[run.start : run.stop]
                 yield group, layout.whole_sequence(fine, coarse, group, self.tokens.specials)
 
     def _run(self, sequences: list[Row]) -> list[np.ndarray]:
