@@ -4,8 +4,7 @@ defaults:
   - override /data: ud
   - override /model: ud_embeds
 
-max_ticks: 3000
-max_epochs: 4
+max_ticks: 2000
 
 data:
   batch_size: 1
