@@ -1,5 +1,5 @@
 # @package _global_
-# A few seconds on the embedded sample, with a random backbone made on the spot, for tests. Takes model=ud_embeds too.
+# A few seconds on the embedded sample, with a random backbone made on the spot, for tests. It takes any UD model.
 defaults:
   - override /data: ud
 

@@ -16,7 +16,7 @@ model:
   critic_width: 0.5    # its channels, as a share of the generator's
   guide:  # a second critic, on pretrained features; null for none
     _target_: koja.recipes.images.guide.Guide
-    backbone: timm/resnet18.a1_in1k
+    backbone: timm/resnet18.a1_in1k@491b427b45c94c7fb0e78b5474cc919aff584bbf
     weight: 0.2
     lr: 0.002
     resolution: 64

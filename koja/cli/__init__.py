@@ -25,7 +25,7 @@ VERBS = {
     "verify": ("koja.cli.verify", "Train a run again in a scratch folder, and compare the bytes."),
     "evaluate": ("koja.cli.evaluate", "Measure a run's model."),
     "predict": ("koja.cli.predict", "Run a model's predict_step over a data set."),
-    "export": ("koja.cli.export", "Write a run's model into a folder, for koja or for Transformers."),
+    "export": ("koja.cli.export", "Write a run's model into a folder, for koja, Transformers, ONNX or SAELens."),
     "serve": ("koja.cli.serve", "Try a run's model in a page, or through a JSON API."),
     "new": ("koja.cli.new", "Start a recipe of your own, in a new folder."),
     "translate": ("koja.recipes.names.translate_command", "Give Korean names a Japanese counterpart, and back."),

@@ -29,7 +29,7 @@ def add_config_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--multirun", "-m", action="store_true", help="sweep: every combination of KEY=A,B, or a search of intervals"
     )
-    groups = ("data", "model", "experiment", "trainer", "logger", "sweep")
+    groups = ("data", "model", "experiment", "trainer", "logger", "recovery", "gan_loss", "sweep")
     choices = "".join(f"  {group}={'|'.join(Request().options(group))}\n" for group in groups)
     parser.epilog = f"choices:\n{choices}\nThe files in {CONF} explain each key."
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
@@ -21,6 +22,7 @@ from koja.recipes.images.layers import for_imagenet
 
 _CHANNELS = (64, 128, 256, 512)
 _LARGEST_VIEW = 256
+_OR_WITHOUT = "Or train without it, by model.guide=null."
 
 
 class Guide(nn.Module):
@@ -100,7 +102,7 @@ def _frozen_stages(name: str) -> nn.ModuleList:
     if name != "random":
         try:
             network.load_state_dict(load_file(_weights_file(name)))
-        except (RuntimeError, OSError) as error:
+        except (RuntimeError, OSError, SafetensorError) as error:
             raise InputError(f"model.guide.backbone: {name} has no model.safetensors of a ResNet-18.") from error
     for layer in [*network.modules()]:  # A frozen BatchNorm is only a scale and a shift of the layer before it.
         for (first, before), (second, after) in pairwise([*layer.named_children()]):
@@ -119,7 +121,13 @@ def _weights_file(name: str) -> Path:
     try:
         source = find_backbone(name, setting="model.guide.backbone")
     except InputError as error:
-        raise InputError(f"{error} Or train without it, by model.guide=null.") from error
+        raise InputError(f"{error} {_OR_WITHOUT}") from error
     if source.is_local:
         return Path(source.name, "model.safetensors")
-    return Path(hf_hub_download(source.name, "model.safetensors", revision=source.revision))
+    try:
+        return Path(hf_hub_download(source.name, "model.safetensors", revision=source.revision))
+    except Exception as error:  # The Hub's client lets its HTTP library's errors through.
+        raise InputError(
+            f"model.guide.backbone: the model.safetensors of {name} cannot be fetched ({type(error).__name__}). "
+            f"Check the name and the network. {_OR_WITHOUT}"
+        ) from error

@@ -38,3 +38,18 @@ def test_its_heads_learn_to_tell_sets_apart_and_its_gradient_leads_towards_the_r
 def test_a_backbone_that_cannot_be_had_is_told_how_to_do_without():
     with pytest.raises(InputError, match=r"model\.guide=null"):
         Guide(backbone="./nowhere", **OPTIONS)
+
+
+def test_a_download_that_breaks_off_and_damaged_weights_are_named(tmp_path, monkeypatch):
+    def download(repository, file, revision):
+        if file != "config.json":
+            raise ConnectionError
+        return tmp_path / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(InputError, match=r"cannot be fetched \(ConnectionError\).*model\.guide=null"):
+        Guide(backbone="timm/resnet18", **OPTIONS)
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    with pytest.raises(InputError, match=r"no model\.safetensors of a ResNet-18"):
+        Guide(backbone=str(tmp_path), **OPTIONS)
