@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from koja.cli.train import add_config_arguments, request_of
 from koja.config.plan import make_plan
+from koja.runs.folder import Run
 from koja.system.display import print_facts, printable
 
 add_arguments = add_config_arguments
@@ -18,7 +19,8 @@ def run(arguments: Namespace) -> int:
     from koja.training.state.streams import probe_stream
 
     check_stages(plan.config)
-    stages = open_stages(plan.config)
+    source = None if plan.source_dir is None or plan.reads_newest_data else Run(plan.source_dir)
+    stages = open_stages(plan.config, source.summary().get("pins") if source and source.exists() else None)
     for stage in stages:
         probe_stream(stage.data)
     report = stages[-1].data.report()

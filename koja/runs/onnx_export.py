@@ -22,7 +22,7 @@ def export_onnx(network: nn.Module, folder: Path) -> None:
     if (graphs := NetworkOffer.of(network).onnx_graphs) is None:
         raise InputError(
             f"{type(network).__name__} cannot be exported to ONNX. The models that can are model=progan, model=ctc, "
-            "and a network of your own that defines onnx_graphs(). Leave out --format, to write koja's own."
+            "and a network of your own that defines onnx_graphs(). `koja export --help` lists the other formats."
         )
     if not all(map(is_installed, _PACKAGES)):
         raise InputError(f"Exporting to ONNX needs more packages:\n  {install_command()} {' '.join(_PACKAGES)}")
@@ -35,6 +35,8 @@ def export_onnx(network: nn.Module, folder: Path) -> None:
 
 
 def _write(graph: OnnxGraph, file: Path) -> None:
+    from onnxscript import optimizer
+
     with warnings.catch_warnings(action="ignore"):
         try:
             program = torch.onnx.export(
@@ -44,12 +46,15 @@ def _write(graph: OnnxGraph, file: Path) -> None:
                 output_names=graph.outputs,
                 dynamic_shapes=tuple(dict(enumerate(axes)) or None for axes in graph.inputs.values()),
                 dynamo=True,
+                optimize=False,  # Its rewrites take the addition of an epsilon for that of zero.
                 verbose=False,
             )
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).strip().partition("\n")[0]
             raise InputError(f"torch cannot export {type(graph.module).__name__} to ONNX: {cause}") from error
     assert program is not None
+    optimizer.fold_constants(program.model, onnx_shape_inference=True)
+    optimizer.remove_unused_nodes(program.model)
     program.model.metadata_props.update({key: json.dumps(own, ensure_ascii=False) for key, own in graph.facts.items()})
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # These hold tracebacks, with this machine's paths.

@@ -129,11 +129,12 @@ class Stage:
         return adopt(build(node, self.config.key("model"), spec=blueprint["spec"], network=network))
 
 
-def open_stages(config: Config) -> list[Stage]:
-    """Open every stage that a new run would train, and lay them end to end on the run's clock."""
+def open_stages(config: Config, pins: dict[str, dict[str, Any]] | None = None) -> list[Stage]:
+    """Open every stage of a config, end to end on the run's clock. A run that is under way has `pins` by stage."""
     stages: list[Stage] = []
     for stage in stages_to_train(config):
-        stages.append(open_stage_of(config, stage.name, stages[-1].last_tick if stages else 0))
+        kept = {} if pins is None else {"pins": pins.get(stage.name, {}), "is_under_way": True}
+        stages.append(open_stage_of(config, stage.name, stages[-1].last_tick if stages else 0, **kept))
     return stages
 
 

@@ -37,6 +37,7 @@ class Guide(nn.Module):
     def __init__(self, *, backbone: str, weight: float, lr: float, resolution: int, width: int) -> None:
         super().__init__()
         check_number("model.guide.weight", weight, at_least=0)
+        check_number("model.guide.lr", lr, at_least=0)
         check_number("model.guide.resolution", resolution, whole=True, at_least=32, at_most=_LARGEST_VIEW)
         check_counts("model.guide", width=width)
         self.weight, self.lr, self.resolution = weight, lr, resolution

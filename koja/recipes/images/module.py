@@ -15,7 +15,7 @@ from torch import Tensor
 from koja import views
 from koja.data.rejects import shown
 from koja.data.step import Step, gather
-from koja.errors import check_number
+from koja.errors import InputError, check_number
 from koja.models.optim import require_float32_weights
 from koja.recipes.images import album, evaluation
 from koja.recipes.images.augment import augmentations
@@ -61,6 +61,8 @@ class ProGan(LightningModule):
         super().__init__()
         for name, share in (("beta1", beta1), ("beta2", beta2), ("average_decay", average_decay)):
             check_number(f"model.{name}", share, at_least=0, below=1)
+        if not isinstance(guide, Guide | None):
+            raise InputError(f"model.guide={guide} is no guide. To train without one, set model.guide=null.")
         self.automatic_optimization = False
         self.generator = copy.deepcopy(network)
         self.network = network.requires_grad_(False)

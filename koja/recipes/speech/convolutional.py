@@ -89,7 +89,9 @@ class ConvolutionalRecogniser(Recogniser):
         frames = send(frames, features.device)
         present, steps = length_mask(frames, features.shape[1])[..., None], self.outputs(frames)
         states = (features - self.mean) / self.deviation * present
-        states = (states - states.sum(1, keepdim=True) / (frames[:, None, None] + _CHANNEL_FRAMES)) * present
+        # onnxruntime adds the frames one by one, which in float32 drifts over a long clip.
+        sums = (states.double() if torch.onnx.is_in_onnx_export() else states).sum(1, keepdim=True).to(states.dtype)
+        states = (states - sums / (frames[:, None, None] + _CHANNEL_FRAMES)) * present
         if mask is not None:
             states = mask(states, frames, 1)
         picture = self.first(states[:, None]).contiguous(memory_format=torch.channels_last).relu()

@@ -58,13 +58,13 @@ def graphs_of(recogniser: Any) -> dict[str, OnnxGraph]:
     labels.insert(BLANK, "")
     clips = [
         (recogniser.mean + recogniser.deviation * torch.randn(len(own), max(own), features.width), torch.tensor(own))
-        for own in ([100, 47], [1], [5, 302, 301])
+        for own in ([100, 47], [1], [5, 302, 301], [6000])
     ]
     facts = {"labels": labels, "steps_per_second": FRAMES_PER_SECOND / recogniser.frames_per_output}
     inputs = {"features": ["clips", "frames"], "frames": ["clips"]}
     graphs = {"model": OnnxGraph(_Logits(recogniser), inputs, ["logits", "steps"], clips, facts)}
     if not recogniser.from_records:
-        waves = [(torch.randn(count),) for count in (features.sample_rate + 7, 3 * features.hop)]
+        waves = [(torch.randn(features.sample_rate + 7),), (torch.randn(3 * features.hop),), (torch.zeros(800),)]
         features.of_samples(*waves[0])  # Its tables are made now, so that they are constants of the graph.
         rate = {"sample_rate": features.sample_rate}
         graphs["features"] = OnnxGraph(_Features(features), {"samples": ["samples"]}, ["features"], waves, rate)

@@ -81,6 +81,10 @@ def _subtitle_files(paths: list[str], kind: str, folder: Path | None) -> dict[st
         return {}
     if kind not in _SUBTITLES:
         raise InputError("--out is for --format srt or vtt. For text or JSON, redirect the output with >.")
+    if not expand(folder).is_dir() and (os.path.lexists(expand(folder)) or folder.suffix.lower() == f".{kind}"):
+        raise InputError(
+            f"--out takes a folder, and {folder} is a file's name. For one file, redirect the output with >."
+        )
     whole = {path: Path(os.path.abspath(expand(path))) for path in paths}  # noqa: PTH100 (links keep their names)
     top = os.path.commonpath([own.parent for own in whole.values()])
     owners: dict[Path, str] = {}

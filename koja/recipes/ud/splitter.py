@@ -28,13 +28,14 @@ _ORDERS = 3
 _ROUNDS, _RATE, _DECAY, _SCALE = 200, 0.1, 5.0, 1000
 _LEAST_WEIGHT, _LEAST_JOINT_SHARE = 0.01, 0.02
 _PARAGRAPH_BREAK = re.compile(r"(\r\n|\r(?!\n)|\n)\s*?(\r|\n)|[\f\u2029]")
+_LINE_BREAK = re.compile(r"\r\n|\r|\n")
 _LETTER_AND_GAP = re.compile(r"(\S)(\s*)")
 
 
 class Splitter:
     def __init__(self, learnt: dict[str, Any]) -> None:
         self._weights: dict[str, int] = dict(zip(learnt["features"], learnt["weights"], strict=True))
-        self._joints = set(learnt["joints"])
+        self._joints, self._is_spaced = set(learnt["joints"]), learnt["is_spaced"]
 
     def split(self, blocks: Iterable[str]) -> Iterator[str]:
         """Cut a text, which may arrive in any pieces, into sentences. Each keeps the white space that follows it."""
@@ -49,10 +50,11 @@ class Splitter:
             yield text
 
     def _end_of_sentence(self, text: str, start: int, *, is_whole: bool) -> int | None:
-        for place, gap, features in _places(text, start, self._joints, is_whole=is_whole):
-            if _PARAGRAPH_BREAK.search(gap) or sum(self._weights.get(own, 0) for own in features) > 0:
+        for place, gap, features in _places(text, start, self._joints, is_whole=is_whole, is_spaced=self._is_spaced):
+            if _PARAGRAPH_BREAK.search(gap) or place - start > _MAX_CHARACTERS:
                 return place
-            if place - start > _MAX_CHARACTERS:
+            is_closing = not gap and unicodedata.category(text[place]) in ("Pe", "Pf")
+            if not is_closing and sum(self._weights.get(own, 0) for own in features) > 0:
                 return place
         return None
 
@@ -76,7 +78,12 @@ def learn(sentences: Sequence[Sentence]) -> dict[str, Any]:
                     rows.append([ids.setdefault(own, len(ids)) for own in features])
                     is_end.append(place == len(text + gap))
     weights = _fit(np.array(rows), np.where(is_end, 1, -1), len(ids)).tolist() if rows else []
-    return {"joints": sorted(joints), "features": [*compress(ids, weights)], "weights": [*filter(None, weights)]}
+    return {
+        "is_spaced": 2 * endings.total() <= len(texts),
+        "joints": sorted(joints),
+        "features": [*compress(ids, weights)],
+        "weights": [*filter(None, weights)],
+    }
 
 
 def may_run_on(sentence: Sentence) -> bool:
@@ -98,18 +105,25 @@ def _fit(rows: np.ndarray, signs: np.ndarray, count: int) -> np.ndarray:
     return np.where(abs(weights) < _LEAST_WEIGHT, 0, (weights * _SCALE).round()).astype(int)
 
 
-def _places(text: str, start: int, joints: set[str], *, is_whole: bool) -> Iterator[tuple[int, str, list[str]]]:
-    """Yield each place at which a sentence that began at `start` could end, with the gap before it and its features."""
+def _places(
+    text: str, start: int, joints: set[str], *, is_whole: bool, is_spaced: bool = True
+) -> Iterator[tuple[int, str, list[str]]]:
+    """Yield each place at which a sentence that began at `start` could end, with the gap before it and its features.
+
+    A language without spaces wraps its lines anywhere, so there a lone line break is no gap.
+    """
     before, opened, words = "", Counter[str](), 0
     for match in _LETTER_AND_GAP.finditer(text, start):
         (letter, gap), place = match.groups(), match.end()
         if place + (0 if is_whole else 2 * _REACH) >= len(text):
             return
+        gap = "" if not is_spaced and _LINE_BREAK.fullmatch(gap) else gap
         before = (before + letter)[-_REACH:]
         opened[unicodedata.category(letter) if letter != '"' else letter] += 1
         may_end = _kind(letter) in joints or place - start > _MAX_CHARACTERS
         if gap or (may_end and not is_attached(letter, text[place])):
-            after = " ".join(text[place : place + _REACH].split())
+            ahead = text[place : place + _REACH]
+            after = " ".join((ahead if is_spaced else _LINE_BREAK.sub("", ahead)).split())
             is_open = opened["Ps"] > opened["Pe"], opened["Pi"] > opened["Pf"] or opened['"'] % 2 == 1
             yield place, gap, _features(before, after, bool(gap), is_open, min(words, 12).bit_length())
         before += " " * bool(gap)

@@ -6,6 +6,7 @@ from torchvision.models import resnet18
 from koja.errors import InputError
 from koja.recipes.images.guide import Guide
 from koja.recipes.images.layers import for_imagenet
+from koja.recipes.images.module import ProGan
 
 OPTIONS = {"weight": 1, "lr": 0.01, "resolution": 32, "width": 4}
 
@@ -38,6 +39,13 @@ def test_its_heads_learn_to_tell_sets_apart_and_its_gradient_leads_towards_the_r
 def test_a_backbone_that_cannot_be_had_is_told_how_to_do_without():
     with pytest.raises(InputError, match=r"model\.guide=null"):
         Guide(backbone="./nowhere", **OPTIONS)
+
+
+def test_a_guide_that_is_no_guide_or_would_unlearn_is_refused():
+    with pytest.raises(InputError, match=r"model\.guide\.lr"):
+        Guide(backbone="random", **OPTIONS | {"lr": -1})
+    with pytest.raises(InputError, match=r"set model\.guide=null"):
+        ProGan(None, loss=None, lr=1, guide=False)
 
 
 def test_a_download_that_breaks_off_and_damaged_weights_are_named(tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import pytest
 import soundfile
 import soxr
 import srt
+import torch
 from support import ROOT, koja, metrics
 from support.recordings import sample_clips, write_audio, write_lines
 
@@ -126,6 +127,8 @@ def test_subtitles_go_to_the_output_or_to_a_file_for_each_recording(trained, tmp
     assert [cue.content for cue in srt.parse(printed)] == [text]
     command = "transcribe", trained, tmp_path / "a", "--format", "srt"
     assert "Add --out DIR" in koja(*command, code=2).stderr
+    for name in ("clip.srt", "a/clip.wav"):
+        assert "takes a folder" in koja(*command, "--out", tmp_path / name, code=2).stderr
     koja(*command, "--out", tmp_path / "out")
     assert [(tmp_path / "out" / name).read_text() for name in ("clip.srt", "b/clip.srt")] == [printed] * 2
     assert "exists already" in koja(*command, "--out", tmp_path / "out", code=2).stderr
@@ -147,4 +150,9 @@ def test_onnxruntime_hears_what_koja_does_at_any_size(trained, tmp_path):
         for own, count in zip(logits, steps, strict=True)
     ]
     assert [own.strip() for own in heard] == recogniser.transcribe(files, language_model=False)
+    long = np.resize(clips[0], (1, 20_000, clips[0].shape[1]))
+    ours = recogniser(torch.tensor(long), torch.tensor([20_000])).detach().numpy()
+    assert abs(model.run(None, {"features": long, "frames": np.array([20_000])})[0] - ours).max() < 1e-4
+    silence = np.zeros(8000, np.float32)
+    np.testing.assert_allclose(features.run(None, {"samples": silence})[0], recogniser.features(silence), rtol=1e-3)
     assert str(ROOT).encode() not in (tmp_path / "out" / "model.onnx").read_bytes()

@@ -132,5 +132,6 @@ def test_one_pass_is_not_cached_and_keeps_that_route_when_its_budget_grows(corpu
     assert "written to the cache" in koja("inspect", *options, "max_epochs=1", "data.always_cache=true").stdout
     koja("train", *options, "max_epochs=1", "data.held_out_share=0", f"run_dir={run}", env=cache)
     koja("train", f"resume={run}", "max_epochs=2", env=cache)
+    assert "recomputed in blocks" in koja("inspect", f"resume={run}", env=cache).stdout
     koja("verify", run, "--from-start", env=cache)
     assert not (tmp_path / "cache" / "activations").exists()

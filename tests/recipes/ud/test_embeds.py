@@ -241,6 +241,9 @@ def test_transformers_loads_it_as_a_token_classifier_with_its_labels(model_type,
     assert ([*model.config.id2label.values()], needs_code) == (data.labels, model_type == "lfm2")
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=needs_code)
     assert tokenizer("猫が 잔다").input_ids == parser.tokens.coarse.encode("猫が 잔다").ids
+    fine, text = AutoTokenizer.from_pretrained(folder, subfolder="fine"), "これは寝ない。 잔다"
+    first_part = layout.first_part(parser._pieces(text).ids, parser.tokens.specials)
+    assert fine(text).input_ids == first_part["tokens"].tolist() != tokenizer(text).input_ids
 
 
 @pytest.mark.parametrize(("model_type", "looks_ahead"), [("bert", True), ("lfm2", False), ("gpt2", False)])

@@ -39,6 +39,13 @@ def test_it_learns_them_without_spaces_and_takes_spaces_and_wide_marks_too():
     splitter = Splitter(learn([sentence(text, is_spaced=False) for text in learnt]))
     wanted = ["犬が寝ないよ。", "「猫が走った。」と言った。 ", "猫を読むのですか？", "私は猫ではない。"]
     assert [*splitter.split(["".join(wanted)])] == wanted
+    wrapped = ["犬が寝\nないよ\r\n。", "「猫が走った。\n」と言った。\n", "見出し\n\n", "私は猫では\nない。"]
+    assert [*splitter.split(["".join(wrapped)])] == wrapped
+
+
+def test_no_sentence_begins_with_the_bracket_that_closes_the_last():
+    splitter = Splitter(learn([sentence(text, is_spaced=False) for text in ["猫が寝ないよ。", "犬が走った。"] * 8]))
+    assert not [own for own in splitter.split(["「猫が寝ないよ。」犬が走った。"]) if own.startswith("」")]
 
 
 def test_a_blank_line_ends_a_sentence_and_a_wrapped_line_does_not(splitter):

@@ -1,18 +1,20 @@
 """Writes the backbone and its head as one token classifier that Transformers loads."""
 
 import copy
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, processors
 from torch import nn
 
 from koja.errors import InputError
-from koja.recipes.ud.embeds.tokens import Specials
+from koja.recipes.ud.embeds.tokens import Tokens
 
-_MODULE = "modeling_classifier"
+log = logging.getLogger(__name__)
+_MODULE, _FINE = "modeling_classifier", "fine"
 _CODE = '''"""Transformers has no token classifier for this architecture, so this joins its generic one to it."""
 
 from transformers import {base}
@@ -24,9 +26,7 @@ class {name}(GenericForTokenClassification, {base}):
 '''
 
 
-def write_classifier(
-    backbone: Any, head: nn.Linear, labels: Sequence[str], tokenizer: Tokenizer, specials: Specials, folder: Path
-) -> str:
+def write_classifier(backbone: Any, head: nn.Linear, labels: Sequence[str], tokens: Tokens, folder: Path) -> str:
     """Return the call that loads it."""
     config = copy.deepcopy(backbone.config)
     config._attn_implementation = None
@@ -46,10 +46,21 @@ def write_classifier(
         )
     heads[0].load_state_dict(head.state_dict())
     model.save_pretrained(folder)
-    bos, eos, unknown = map(tokenizer.id_to_token, specials)
-    marks = {"bos_token": bos, "eos_token": eos, "unk_token": unknown, "pad_token": eos}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **marks).save_pretrained(folder)
+    _write_tokenizers(tokens, getattr(config, "pad_token_id", None), folder)
+    log.info('For tags and word boundaries, load the tokenizer with subfolder="%s".', _FINE)
     return "AutoModelForTokenClassification.from_pretrained" + ("" if is_known else ", with trust_remote_code=True,")
+
+
+def _write_tokenizers(tokens: Tokens, padding: int | None, folder: Path) -> None:
+    """The backbone's own makes the rows' vectors. The fine one gives the first part, as parsing runs it."""
+    ids = *tokens.specials, tokens.specials.eos if padding is None else padding
+    bos, eos, unknown, pad = map(tokens.coarse.id_to_token, ids)
+    marks = {"bos_token": bos, "eos_token": eos, "unk_token": unknown, "pad_token": pad or eos}
+    fine = Tokenizer.from_str(tokens.fine.to_str())
+    opening = {"id": "opening", "ids": [tokens.specials.bos], "tokens": [bos]}
+    fine.post_processor = processors.TemplateProcessing(single="opening $A", special_tokens=[opening])
+    for tokenizer, place in ((tokens.coarse, folder), (fine, folder / _FINE)):
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **marks).save_pretrained(place)
 
 
 def _generic(backbone: Any, folder: Path) -> type:

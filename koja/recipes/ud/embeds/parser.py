@@ -66,9 +66,7 @@ class EmbedsParser(Parser):
     def save_for_transformers(self, folder: Path) -> str:
         from koja.recipes.ud.embeds.classifier import write_classifier
 
-        return write_classifier(
-            self.backbone, self.head, self.decoder.labels, self.tokens.coarse, self.tokens.specials, folder
-        )
+        return write_classifier(self.backbone, self.head, self.decoder.labels, self.tokens, folder)
 
     def blocks_to_shard(self) -> list[nn.Module]:
         """The backbone's layers, unless it drops some at random, which would put the ranks out of step."""
