@@ -18,6 +18,7 @@ model:
     _target_: koja.recipes.images.guide.Guide
     backbone: timm/resnet18.a1_in1k@491b427b45c94c7fb0e78b5474cc919aff584bbf
     weight: 0.2
+    every: 2  # steps
     lr: 0.002
     resolution: 64
     width: 64

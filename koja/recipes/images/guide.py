@@ -32,15 +32,16 @@ class Guide(nn.Module):
         backbone: A ResNet-18 in timm's format, on the Hub or in a folder. `random` has random weights, for tests.
         weight: Of its loss for the generator, beside the first critic's 1.
         resolution: Smaller pictures are enlarged to this.
+        every: It takes part in one of so many steps, with as many times its weight.
     """
 
-    def __init__(self, *, backbone: str, weight: float, lr: float, resolution: int, width: int) -> None:
+    def __init__(self, *, backbone: str, weight: float, lr: float, resolution: int, width: int, every: int = 1) -> None:
         super().__init__()
         check_number("model.guide.weight", weight, at_least=0)
         check_number("model.guide.lr", lr, at_least=0)
         check_number("model.guide.resolution", resolution, whole=True, at_least=32, at_most=_LARGEST_VIEW)
-        check_counts("model.guide", width=width)
-        self.weight, self.lr, self.resolution = weight, lr, resolution
+        check_counts("model.guide", width=width, every=every)
+        self.weight, self.lr, self.resolution, self.every = weight, lr, resolution, every
         self.stages = _frozen_stages(backbone)
         self.heads: Any = nn.ModuleList(_Head(channels, width, stage) for stage, channels in enumerate(_CHANNELS))
         self.to(memory_format=torch.channels_last)
@@ -61,7 +62,8 @@ class Guide(nn.Module):
         return torch.stack([(1 - own).relu().mean() + (1 + other).relu().mean() for own, other in scores]).sum()
 
     def generator_loss(self, fake: list[Tensor]) -> Tensor:
-        return -self.weight * torch.stack([head(own).mean() for head, own in zip(self.heads, fake, strict=True)]).sum()
+        scores = torch.stack([head(own).mean() for head, own in zip(self.heads, fake, strict=True)])
+        return -self.weight * self.every * scores.sum()
 
     def _features(self, images: Tensor) -> list[Tensor]:
         while images.shape[-1] > _LARGEST_VIEW:

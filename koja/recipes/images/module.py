@@ -102,9 +102,9 @@ class ProGan(LightningModule):
         self.tick = batch.tick + batch.records
 
     def training_step(self, step: Step) -> None:
-        is_grown = (self.generator.resolution, self.generator.fade) == (max(self.generator.channels), 1)
-        if self.guide is not None and is_grown:
-            self._guided_turns(step, self.guide)
+        if self.guide is not None:
+            is_grown = (self.generator.resolution, self.generator.fade) == (max(self.generator.channels), 1)
+            self._turns_on_the_same_fakes(step, self.guide if is_grown and step.index % self.guide.every == 0 else None)
         else:
             self._turn(step, "critic", lambda batch, _: self.critic_loss(batch, step.index))
             self._turn(step, "generator", lambda batch, _: self.generator_loss(batch))
@@ -122,26 +122,30 @@ class ProGan(LightningModule):
             self.manual_backward(loss, inputs=self._weights["critics" if player == "critic" else player])
         optimizer.step()
 
-    def _guided_turns(self, step: Step, guide: Guide) -> None:
-        """Both turns use the same fakes, since the guide's features cost the most. One micro-batch of them is kept."""
+    def _turns_on_the_same_fakes(self, step: Step, guide: Guide | None) -> None:
+        """This spares the generator and the guide a second pass. One micro-batch of fakes is kept between the turns."""
+        fade = self.generator.fade
 
         @lru_cache(maxsize=1)
         def fakes(slot: int) -> tuple[Tensor, list[Tensor]]:
             classes = next(micro.batch["classes"] for micro in step.share if micro.slot == slot).to(self.device)
             with seeded(self.trainer.datamodule.seed, "fakes", step.index, slot, device=self.device):  # type: ignore[attr-defined]
                 images = self._drawn(classes)
-                return self._augmented(images), guide.see(images)
+                return self._augmented(images), [] if guide is None else guide.see(images)
 
         def critic_loss(batch: ImageBatch, slot: int) -> Tensor:
-            (fake, features), score = fakes(slot), partial(self.critic, classes=batch["classes"], fade=1)
-            with torch.no_grad():
-                real, seen = self._augmented(batch["images"]), guide.see(batch["images"])
-            self.log("guide_loss", guided := guide.critic_loss(seen, [own.detach() for own in features]))
-            return self.loss.critic(score, real, fake.detach(), step.index) + guided
+            (fake, features), score = fakes(slot), partial(self.critic, classes=batch["classes"], fade=fade)
+            loss = self.loss.critic(score, self._augmented(faded(batch["images"], fade)), fake.detach(), step.index)
+            if guide is None:
+                return loss
+            guided = guide.critic_loss(guide.see(batch["images"]), [own.detach() for own in features])
+            self.log("guide_loss", guided)
+            return loss + guided
 
         def generator_loss(batch: ImageBatch, slot: int) -> Tensor:
             fake, features = fakes(slot)
-            return self.loss.generator(self.critic(fake, batch["classes"], 1)) + guide.generator_loss(features)
+            loss = self.loss.generator(self.critic(fake, batch["classes"], fade))
+            return loss if guide is None else loss + guide.generator_loss(features)
 
         self._turn(step, "critic", critic_loss)
         self._turn(step, "generator", generator_loss)

@@ -18,7 +18,7 @@ from koja.recipes.ud.sentences import Sentence
 from koja.recipes.ud.text import is_attached
 from koja.seeding import numpy_generator
 
-VERSION = 1
+VERSION = 2
 MAX_SENTENCES = 10_000
 _MAX_CHARACTERS = 10_000
 """Text without any sentence end is cut after so many, which bounds the memory."""
