@@ -4,6 +4,7 @@ defaults:
   - override /data: images
   - override /gan_loss: wgan_gp
 
+threads: null
 validation:
   every_ticks: 400000
 

@@ -3,6 +3,7 @@
 defaults:
   - /gan_loss: non_saturating  # or wgan_gp
 
+threads: 1  # its operations are too small to share; raise it for wide networks or large pictures
 validation:
   every_ticks: 20000  # so that the first stage has a grid too
 

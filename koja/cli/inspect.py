@@ -19,7 +19,8 @@ def run(arguments: Namespace) -> int:
     from koja.training.state.streams import probe_stream
 
     check_stages(plan.config)
-    source = None if plan.source_dir is None or plan.reads_newest_data else Run(plan.source_dir)
+    reads_anew = plan.amends and plan.reads_newest_data
+    source = None if plan.source_dir is None or reads_anew else Run(plan.source_dir)
     stages = open_stages(plan.config, source.summary().get("pins") if source and source.exists() else None)
     for stage in stages:
         probe_stream(stage.data)

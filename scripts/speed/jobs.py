@@ -31,8 +31,8 @@ JOBS = {
     "stage2": Job("names", ["data=stage2"], 4, 256),
     "ud": Job("ud", ["data=ud"], 4, 8),
     "speech": Job("speech", ["data=speech"], 8, 16),
-    "gan8": Job("images", ["experiment=gan_plain"], 24, 8),
-    "gan32": Job("images", ["experiment=gan_plain", "data.images_per_stage={8:16,16:16}"], 8, 8),
+    "gan8": Job("images", ["experiment=gan_plain", "threads=null"], 24, 8),
+    "gan32": Job("images", ["experiment=gan_plain", "threads=null", "data.images_per_stage={8:16,16:16}"], 8, 8),
     "sae": Job("text", ["data=text"], 6, 512),
 }
 

@@ -99,7 +99,9 @@ class TextAutoencoder(SparseAutoencoder):
             peaks = self.encode(torch.cat(model.states([np.array(ids) for ids in spellings])).to(self.mean)).amax(0)
         # Of a word in several tokens, any one may stand in other words too.
         marks = self.index.marks([ids[0] for ids in spellings if len(ids) == 1])
-        numbers = _ranked(marks, peaks.cpu(), where=(peaks.cpu() > 0) | (marks > 0))
+        # Some features fire strongly on any word that opens a text, so a common feature counts for less.
+        rarities = -self.index.frequencies.clamp(_USUAL_FREQUENCIES[0], 0.99).log()
+        numbers = _ranked(marks, peaks.cpu() * rarities, where=(peaks.cpu() > 0) | (marks > 0))
         return self.features(numbers[:count], examples=examples)
 
     def service(self) -> Service:
