@@ -24,6 +24,7 @@ from koja.recipes.speech import audio, tf_examples
 from koja.recipes.speech.data import Speech
 from koja.recipes.ud import conllu
 from koja.runs.folder import MAX_CONFIG_BYTES
+from koja.shards import formats
 from koja.testing import Process
 
 pytestmark = pytest.mark.slow
@@ -206,7 +207,8 @@ def test_the_page_states_the_limits_of_the_code():
         "A header": [delimited.MAX_HEADER_CHARACTERS, delimited.MAX_ROWS_ABOVE_HEADER],
         "JSON": [json_text.MAX_JSON_DEPTH],
         "A Parquet table of names or clips": [parquet.MAX_PARQUET_ROWS, parquet.MAX_COLUMN_BYTES],
-        "A line for `koja parse`": [text_files.MAX_LINE_CHARACTERS],
+        "A line for `koja parse`, except with `--split-sentences`": [text_files.MAX_LINE_CHARACTERS],
+        "A line of JSON Lines in a [shard](shards.md)": [formats.MAX_LINE_BYTES],
         "A CoNLL-U sentence": [conllu.MAX_SENTENCE_LINES],
         "A clip for training": [default(Speech, "max_seconds"), audio.MIN_RATE, audio.MAX_RATE],
         "A tf.Example record": [tf_examples.MAX_RECORD_BYTES],

@@ -9,6 +9,7 @@ from filelock import FileLock
 from support import koja
 
 from koja import InputError, load
+from koja.recipes.names.likeness import likenesses
 
 TINY = ["train", "experiment=names_tiny"]
 
@@ -35,9 +36,24 @@ def test_a_model_learns_the_pairs_and_follows_the_sex_and_age_that_are_asked_for
     assert translator.translate(korean, ages, sexes) == translator.translate(korean, ages) == japanese
     assert translator.translate(japanese, ages, sexes) == translator.translate(japanese, ages) == korean
     visitors = translator.translate(["김준호", "김유리", "김미자"], [25, 65, 65], ["M", "여", "m"])
-    assert visitors == ["きむら じゅん", "きむら ゆじゃ", "きむら みんす"]
+    assert visitors == translator.translate(["김준호", "김유리", "김미자"], [25, 65, 65], ["M", "F", "M"])
     compounds = translator.translate(["남궁란", "남 궁란", "남궁 란"], 25)
     assert [name.split()[0] for name in compounds] == ["なむぐん", "なみ", "なむぐん"]
+
+
+@pytest.mark.slow
+def test_a_name_of_another_sex_or_age_gets_the_one_of_that_cohort_that_sounds_most_like_it(people, learnt_run):
+    """So small a model misses a few, and the processor's rounding decides which. A guess would get a third right."""
+    translator, found_the_nearest = load(learnt_run), []
+    for cohort in {row[1:] for row in people["ko"]}:
+        visitors = [name for name, *own in people["ko"] if name.startswith("김") and tuple(own) != cohort]
+        hosts = [name for name, *own in people["ja"] if name.startswith("きむら") and tuple(own) == cohort]
+        scores = likenesses([name[1:] for name in visitors], [name.split()[1] for name in hosts])
+        for answer, own in zip(translator.translate(visitors, *cohort), scores, strict=True):
+            assert answer in hosts
+            if own.max() > sorted(own)[-2] + 0.1:
+                found_the_nearest.append(answer == hosts[own.argmax()])
+    assert sum(found_the_nearest) > 0.75 * len(found_the_nearest) > 15
 
 
 @pytest.mark.slow
