@@ -62,6 +62,10 @@ class Backbone(NamedTuple):
     def is_local(self) -> bool:
         return Path(self.name).is_absolute()
 
+    def file(self, name: str, setting: str) -> Path:
+        """Return one of its files, downloaded if need be. An error names `setting`."""
+        return Path(self.name, name) if self.is_local else _download(self.name, self.revision, name, setting)
+
     def copy_to(self, folder: Path) -> None:
         """Copy the files of a local backbone into a new folder."""
         folder.mkdir()
@@ -108,18 +112,21 @@ def find_backbone(name: str, pinned: Iterable[str] | None = None, *, setting: st
         return found
     if earlier is not None:
         return earlier
+    repository, _, revision = name.partition("@")
+    return Backbone(repository, _download(repository, revision, "config.json", setting).parent.name)
+
+
+def _download(repository: str, revision: str, file: str, setting: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    repository, _, revision = name.partition("@")
     try:
-        config = hf_hub_download(repository, "config.json", revision=revision or None)
+        return Path(hf_hub_download(repository, file, revision=revision or None))
     except Exception as error:  # the Hub's client lets its HTTP library's errors through
         raise InputError(
-            f"{setting}: {name} is no folder, and cannot be fetched from the Hugging Face Hub "
+            f"{setting}: {repository} is no folder, and its {file} cannot be fetched from the Hugging Face Hub "
             f"({type(error).__name__}: {_first_line(error)}). Check the name. Without a network, run "
             f"`hf download {repository} --local-dir FOLDER` elsewhere, and give {setting}=FOLDER."
         ) from error
-    return Backbone(repository, Path(config).parent.name)
 
 
 def make_backbone(

@@ -152,12 +152,16 @@ class Treebank(ScheduledDataModule):
         """The limit, and how a report should word it."""
         return self.max_length, f"over data.max_length={self.max_length} characters"
 
+    @property
+    def fits(self) -> np.ndarray:
+        """Whether each training sentence is short enough to train on."""
+        return self.lengths <= self.length_limit()[0]
+
     @cached_property
     def kept(self) -> Indices:
         """What the schedule's indices stand for."""
-        limit, cause = self.length_limit()
-        if not len(kept := np.flatnonzero(self.lengths <= limit)):
-            raise InputError(f"Every training sentence is {cause}.")
+        if not len(kept := np.flatnonzero(self.fits)):
+            raise InputError(f"Every training sentence is {self.length_limit()[1]}.")
         if self.run_context.spec is None:
             return kept
         if not len(kept := np.setdiff1d(kept, np.array([*self._new_symbols], np.int64))):
@@ -174,7 +178,7 @@ class Treebank(ScheduledDataModule):
         """These are by the training sentence's index. One that is over the length limit is left out for that."""
         if self.run_context.spec is None:
             return {}
-        indices = np.flatnonzero(self.lengths <= self.length_limit()[0]).tolist()
+        indices = np.flatnonzero(self.fits).tolist()
         return {index: found for index in indices if (found := self.new_symbol(self.training[index]))}
 
     def _training_rejects(self) -> Rejects:
@@ -219,8 +223,8 @@ class Treebank(ScheduledDataModule):
         objections = [*self._idle_keys(), *self._misreadings()]
         if objections and not self.run_context.is_under_way:  # A run that is under way goes on as it began.
             raise InputError("\n".join(objections))
-        limit, cause = self.length_limit()
-        for index in np.flatnonzero(self.lengths > limit):
+        _, cause = self.length_limit()
+        for index in np.flatnonzero(~self.fits):
             left_out[0].add(cause, self.training.place(index), self.training[index].text)
         kept = self.training[self.kept]
         is_held_out = len(left_out) == 1

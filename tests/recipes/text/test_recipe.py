@@ -77,6 +77,14 @@ def test_features_and_steering_need_only_the_model_folder(sae_run, tmp_path):
     assert "feature must be" in koja("steer", model, "a", "--feature", 128, "--strength", 1, code=2).stderr
 
 
+def test_of_two_features_that_fire_alike_on_a_word_a_search_gives_the_rarer_first(sae_run):
+    network = library.load(sae_run)
+    network.encode = lambda states: torch.eye(128)[[3, 4]].expand(len(states), 2, 128).sum(1)
+    for rare, common in ((3, 4), (4, 3)):
+        network.index.frequencies[[rare, common]] = torch.tensor([0.01, 0.5])
+        assert [feature.number for feature in network.search("zqx jv", count=2)] == [rare, common]
+
+
 def test_strength_zero_is_the_unhooked_model(sae_run):
     folder = sae_run / "model" / "language_model"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -81,10 +81,13 @@ class EmbedsTreebank(Treebank):
 
     @cached_property
     def lengths(self) -> np.ndarray:
-        lengths = self.rows.lengths("labels")
+        return self.rows.lengths("labels")
+
+    @property
+    def fits(self) -> np.ndarray:
         # The tokens are those of the first part and of every word, so no first part and row take more but a separator.
-        cannot_fit = (lengths > self.max_positions) & (self.rows.lengths("tokens") >= self.max_positions)
-        return np.where(cannot_fit, self.max_length + 1, lengths)
+        can_be_spread = self.rows.lengths("tokens") < self.max_positions
+        return super().fits & ((self.lengths <= self.max_positions) | can_be_spread)
 
     def load(self, indices: Indices) -> Padded:
         rows = (self.rows[index] for index in self.kept[indices])
