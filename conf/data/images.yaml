@@ -19,9 +19,9 @@ data:
   feature_resolution: 224
 
   max_resolution: 32  # stages double from 8 px up to this
-  fade_share: 0.3     # of a stage, over which its layers fade in
+  fade_share: 0.15    # of a stage, over which its layers fade in
   # Each of these is a table by resolution, or one number for all.
-  images_per_stage: {8: 24000, 16: 96000, 32: 110000, 64: 100000, 128: 100000, 256: 100000, 512: 100000, 1024: 100000}
+  images_per_stage: {8: 8000, 16: 40000, 32: 120000, 64: 100000, 128: 100000, 256: 100000, 512: 100000, 1024: 100000}
   batch_size: 16
   micro_batch_size: null  # the whole batch, which is fastest on one device; lower it to use several
   num_workers: 0

@@ -1,5 +1,5 @@
 # @package _global_
-# One small critic and no pretrained network, so it needs no download.
+# A plain GAN: one small critic and no reconstruction. It needs no download.
 defaults:
   - override /data: images
 
@@ -11,4 +11,5 @@ model:
   lr: 0.008
   critic_width: 1
   guide: null
-  network: {channel_base: 512, max_channels: 32}
+  reconstruction: null
+  network: {channel_base: 512, max_channels: 32, components: null, clip: false}

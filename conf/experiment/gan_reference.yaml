@@ -24,4 +24,5 @@ model:
   augment: []
   critic_width: 1
   guide: null
-  network: {latent_size: 512, channel_base: 16384, max_channels: 512}
+  reconstruction: null
+  network: {latent_size: 512, channel_base: 16384, max_channels: 512, components: null, clip: false}

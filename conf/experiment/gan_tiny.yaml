@@ -20,4 +20,4 @@ model:
   augment: [colour, translation, cutout]
   critic_width: 1
   guide: {backbone: random, resolution: 32, width: 4}
-  network: {latent_size: 8, channel_base: 128, max_channels: 16}
+  network: {latent_size: 8, channel_base: 128, max_channels: 16, components: 12}

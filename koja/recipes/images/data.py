@@ -18,6 +18,7 @@ from koja.readers.text_files import check_encoding
 from koja.recipes.images.companions import FOLDERS, LabelOptions
 from koja.recipes.images.decoding import HIGHEST_MAX_PIXELS, read_colour
 from koja.recipes.images.labels import spelt_alike
+from koja.recipes.images.mixture import thumbnails
 from koja.recipes.images.sample import sample_folder
 from koja.recipes.images.schedule import RESOLUTIONS, GrowthStage, ProgressiveSchedule, Table, by_resolution
 from koja.recipes.images.store import Decoding, Store, open_store
@@ -26,6 +27,7 @@ from koja.system.display import expand, some_of
 
 log = logging.getLogger(__name__)
 _PIXELS_AT_ONCE = 64 * 32 * 32
+_THUMBNAILS_FROM = 32  # px
 _FIRST_RECORDS = 5
 _SHOWN_CLASSES = 20
 
@@ -198,6 +200,13 @@ class Images(ScheduledDataModule):
 
     def pictures(self, indices: Indices, resolution: int) -> Tensor:
         return _scaled(self.store.gather(indices, resolution))
+
+    def some_thumbnails(self, label: int | None, count: int) -> Tensor:
+        """Choose up to `count` among the pictures of a class, or of any, and their mirror images if those train."""
+        own = np.arange(len(self.store)) if label is None else np.flatnonzero(self.labels == label)
+        places = numpy_generator("thumbnails").permutation(len(own) * (2 if self.flip else 1))[:count]
+        images = self.pictures(np.tile(own, 2)[places], min(self.max_resolution, _THUMBNAILS_FROM))
+        return thumbnails(images.flip(-1).where(torch.from_numpy(places >= len(own))[:, None, None, None], images))
 
     def spec(self) -> dict[str, Any]:
         return {"max_resolution": self.max_resolution, "classes": self.classes}

@@ -15,9 +15,11 @@ from koja.recipes.images.layers import (
     UpConvolution,
     activate,
     channel_table,
+    clipped,
     doubled,
     pixel_norm,
 )
+from koja.recipes.images.mixture import Mixture
 from koja.recipes.images.serving import sample_service
 from koja.seeding import torch_generator
 
@@ -39,10 +41,20 @@ class Generator(nn.Module):
     Args:
         channel_base: A layer has this many channels divided by its resolution, and at most `max_channels`.
         conditional: Whether it is told which class to draw.
+        components: Of the mixture that its codes come from. With None, the latents are the codes.
+        clip: Whether its pictures are clipped to their range already in training.
     """
 
     def __init__(
-        self, spec: dict[str, Any], *, latent_size: int, channel_base: int, max_channels: int, conditional: bool = False
+        self,
+        spec: dict[str, Any],
+        *,
+        latent_size: int,
+        channel_base: int,
+        max_channels: int,
+        conditional: bool = False,
+        components: int | None = None,
+        clip: bool = False,
     ) -> None:
         super().__init__()
         check_counts("model.network", latent_size=latent_size, channel_base=channel_base, max_channels=max_channels)
@@ -55,7 +67,11 @@ class Generator(nn.Module):
         self.latent_size = latent_size
         self.classes: list[str] = spec["classes"] if conditional else []
         self.channels = channel_table(spec["max_resolution"], channel_base, max_channels)
-        self.resolution, self.fade = 8, 0.0
+        self.resolution, self.fade, self.clip = 8, 0.0, clip
+        self.mixture = None
+        if components is not None:
+            check_counts("model.network", components=components)
+            self.mixture = Mixture(components, latent_size, max(1, len(self.classes)))
         first = self.channels[4]
         self.embed = nn.Embedding(len(self.classes), latent_size) if conditional else None
         self.project = Dense(latent_size * (1 + conditional), 16 * first, gain=2**0.5 / 4)
@@ -77,7 +93,13 @@ class Generator(nn.Module):
         return self.draw(self.code(latents, classes))
 
     def code(self, latents: Tensor, classes: Tensor | None) -> Tensor:
-        parts = [latents] if self.embed is None else [latents, self.embed(classes)]
+        return self.with_classes(self.from_latents(latents, classes), classes)
+
+    def from_latents(self, latents: Tensor, classes: Tensor | None) -> Tensor:
+        return latents if self.mixture is None else self.mixture(latents, classes if self.classes else None)
+
+    def with_classes(self, codes: Tensor, classes: Tensor | None) -> Tensor:
+        parts = [codes] if self.embed is None else [codes, self.embed(classes)]
         return torch.cat([pixel_norm(part) for part in parts], 1)
 
     def draw(self, codes: Tensor) -> Tensor:
@@ -87,9 +109,9 @@ class Generator(nn.Module):
             if int(size) <= self.resolution:
                 coarse, maps = maps, block(maps)
         images = self.to_rgb[str(self.resolution)](maps)
-        if self.fade == 1:
-            return images
-        return doubled(self.to_rgb[str(self.resolution // 2)](coarse)).to(images.dtype).lerp(images, self.fade)
+        if self.fade < 1:
+            images = doubled(self.to_rgb[str(self.resolution // 2)](coarse)).to(images.dtype).lerp(images, self.fade)
+        return clipped(images) if self.clip else images
 
     def sample(
         self, count: int = 64, *, seed: int = 0, class_name: str | None = None, interpolate: int | None = None

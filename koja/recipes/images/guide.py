@@ -22,7 +22,7 @@ from koja.recipes.images.layers import for_imagenet
 
 _CHANNELS = (64, 128, 256, 512)
 _LARGEST_VIEW = 256
-_OR_WITHOUT = "Or train without it, by model.guide=null."
+_SETTING = "model.guide.backbone"
 
 
 class Guide(nn.Module):
@@ -53,9 +53,17 @@ class Guide(nn.Module):
             head.mean.copy_(features.mean((0, 2, 3)))
             head.deviation.copy_(features.std((0, 2, 3), correction=0) + 0.1 * features.std() + 1e-6)
 
-    def see(self, images: Tensor) -> list[Tensor]:
-        """Without the augmentation, the heads would soon know the real pictures by heart."""
-        return self._features(cutout(translation(images)))
+    def see(self, real: Tensor, fake: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Each pair is shifted and covered alike. Without that, the heads would soon know the real ones by heart."""
+        real, fake = cutout(translation(torch.cat([real, fake], 1))).chunk(2, 1)
+        return self._features(real.detach()), self._features(fake)
+
+    def gaps(self, real: list[Tensor], fake: list[Tensor]) -> list[Tensor]:
+        """For each stage, return the mean absolute difference of each pair's standardised features."""
+        return [
+            ((other - own).abs().mean((2, 3)) / head.deviation).mean(1)
+            for head, own, other in zip(self.heads, real, fake, strict=True)
+        ]
 
     def critic_loss(self, real: list[Tensor], fake: list[Tensor]) -> Tensor:
         scores = [head(torch.cat(pair)).chunk(2) for head, *pair in zip(self.heads, real, fake, strict=True)]
@@ -106,7 +114,7 @@ def _frozen_stages(name: str) -> nn.ModuleList:
         try:
             network.load_state_dict(load_file(_weights_file(name)))
         except (RuntimeError, OSError, SafetensorError) as error:
-            raise InputError(f"model.guide.backbone: {name} has no model.safetensors of a ResNet-18.") from error
+            raise InputError(f"{_SETTING}: {name} has no model.safetensors of a ResNet-18.") from error
     for layer in [*network.modules()]:  # A frozen BatchNorm is only a scale and a shift of the layer before it.
         for (first, before), (second, after) in pairwise([*layer.named_children()]):
             if isinstance(after, nn.BatchNorm2d):
@@ -119,18 +127,7 @@ def _frozen_stages(name: str) -> nn.ModuleList:
 
 
 def _weights_file(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
     try:
-        source = find_backbone(name, setting="model.guide.backbone")
+        return find_backbone(name, setting=_SETTING).file("model.safetensors", _SETTING)
     except InputError as error:
-        raise InputError(f"{error} {_OR_WITHOUT}") from error
-    if source.is_local:
-        return Path(source.name, "model.safetensors")
-    try:
-        return Path(hf_hub_download(source.name, "model.safetensors", revision=source.revision))
-    except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-        raise InputError(
-            f"model.guide.backbone: the model.safetensors of {name} cannot be fetched ({type(error).__name__}). "
-            f"Check the name and the network. {_OR_WITHOUT}"
-        ) from error
+        raise InputError(f"{error} Or train without it, by model.guide=null.") from error

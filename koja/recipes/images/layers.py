@@ -97,6 +97,12 @@ def with_group_deviation(maps: Tensor) -> Tensor:
     return torch.cat([maps, channel], 1).contiguous(memory_format=torch.channels_last)
 
 
+def clipped(images: Tensor) -> Tensor:
+    """Clip to -1 and 1, which gives a pure white or black. A tenth of the gradient still reaches what was clipped."""
+    within = images.clamp(-1, 1)
+    return within + 0.1 * ((images - within) - (images - within).detach())
+
+
 def doubled(images: Tensor) -> Tensor:
     return functional.interpolate(images, scale_factor=2)
 

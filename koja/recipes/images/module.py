@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
 
 from koja import views
+from koja.data.cache import digest
 from koja.data.rejects import shown
 from koja.data.step import Step, gather
 from koja.errors import InputError, check_number
@@ -26,12 +27,26 @@ from koja.recipes.images.generator import Generator
 from koja.recipes.images.guide import Guide
 from koja.recipes.images.layers import faded
 from koja.recipes.images.losses import Loss
+from koja.recipes.images.mixture import Mixture, thumbnails
 from koja.recipes.images.pictures import grid, viewing_size
+from koja.recipes.images.reconstruction import Reconstruction
 from koja.seeding import numpy_generator, seeded
 from koja.system.display import command, short
 
 log = logging.getLogger(__name__)
 _GRID_PICTURES = _CALIBRATING_PICTURES = 64
+
+
+class Pairs(NamedTuple):
+    """A micro-batch's real pictures and its fakes."""
+
+    real: Tensor
+    fake: Tensor
+    """Both are augmented, for the first critic."""
+    real_features: list[Tensor]
+    fake_features: list[Tensor]
+    """Both are empty in a step without the guide."""
+    reconstruction_loss: Tensor | None
 
 
 class ProGan(LightningModule):
@@ -40,10 +55,12 @@ class ProGan(LightningModule):
     Args:
         guide: It joins the critic once the last resolution has faded in.
         critic_width: The critic's channels, as a share of the generator's.
+        reconstruction: With it, most fakes are reconstructions of the step's real pictures.
     """
 
     expects = "pictures of growing size"
     main_metric = "val/SWD"
+    transient_attributes = ("_has_started",)
 
     def __init__(
         self,
@@ -57,13 +74,21 @@ class ProGan(LightningModule):
         augment: str | Sequence[str] | None = None,
         guide: Guide | None = None,
         critic_width: float = 1,
+        reconstruction: Reconstruction | None = None,
     ) -> None:
         super().__init__()
         for name, share in (("beta1", beta1), ("beta2", beta2), ("average_decay", average_decay)):
             check_number(f"model.{name}", share, at_least=0, below=1)
         if not isinstance(guide, Guide | None):
             raise InputError(f"model.guide={guide} is no guide. To train without one, set model.guide=null.")
-        self.automatic_optimization = False
+        if not isinstance(reconstruction, Reconstruction | None) or (reconstruction is None) != (
+            network.mixture is None
+        ):
+            raise InputError(
+                "model.reconstruction and model.network.components work only together. To train without them, set "
+                "model.reconstruction=null model.network.components=null."
+            )
+        self.automatic_optimization, self.reconstruction = False, reconstruction
         self.generator = copy.deepcopy(network)
         self.network = network.requires_grad_(False)
         check_number("model.critic_width", critic_width, at_least=0.01, at_most=100)
@@ -76,6 +101,7 @@ class ProGan(LightningModule):
 
     def setup(self, stage: str) -> None:
         require_float32_weights(self)
+        self._has_started = False
         if self.network.classes:
             self.trainer.datamodule.require_labels()  # type: ignore[attr-defined]
             log.info("%d classes: %s", len(self.network.classes), shown(self.network.classes))
@@ -93,7 +119,24 @@ class ProGan(LightningModule):
         self._weights["critics"] = [weight for group in critics for weight in group["params"]]
         return [torch.optim.Adam(own, self.lr, self.betas, fused=True) for own in (critics, self._weights["generator"])]
 
+    def _fit_mixture(self, mixture: Mixture) -> None:
+        """Fit the mixture to the data, unless it came from a checkpoint or from `init_from` and fits already."""
+        data: Images = self.trainer.datamodule  # type: ignore[attr-defined]
+        facts = digest(data.fingerprint(), data.classes, data.flip, data.decoding.background, [*mixture.bounds.shape])
+        if mixture.data_digest.tolist() != (wanted := [*bytes.fromhex(facts)[:16]]):
+            fitted = copy.deepcopy(mixture).cpu()
+            if self.trainer.is_global_zero:  # Another rank's processor might round otherwise.
+                fitted.fit(data.some_thumbnails)
+                fitted.data_digest.copy_(torch.tensor(wanted))
+            (state,) = gather([fitted.state_dict()] if self.trainer.is_global_zero else [])
+            mixture.load_state_dict(state)
+        self.generator.mixture.load_state_dict(mixture.state_dict())  # type: ignore[union-attr]
+
     def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
+        # This cannot be in on_train_start, whose effects koja undoes when it resumes a run on amended data.
+        if not self._has_started and self.network.mixture is not None:
+            self._fit_mixture(self.network.mixture)
+        self._has_started = True
         place = self.trainer.datamodule.growth.place(batch.index)  # type: ignore[attr-defined]
         for generator in (self.generator, self.network):
             generator.resolution, generator.fade = place.resolution, place.fade
@@ -102,9 +145,8 @@ class ProGan(LightningModule):
         self.tick = batch.tick + batch.records
 
     def training_step(self, step: Step) -> None:
-        if self.guide is not None:
-            is_grown = (self.generator.resolution, self.generator.fade) == (max(self.generator.channels), 1)
-            self._turns_on_the_same_fakes(step, self.guide if is_grown and step.index % self.guide.every == 0 else None)
+        if self.guide is not None or self.reconstruction is not None:
+            self._turns_on_the_same_fakes(step)
         else:
             self._turn(step, "critic", lambda batch, _: self.critic_loss(batch, step.index))
             self._turn(step, "generator", lambda batch, _: self.generator_loss(batch))
@@ -122,33 +164,49 @@ class ProGan(LightningModule):
             self.manual_backward(loss, inputs=self._weights["critics" if player == "critic" else player])
         optimizer.step()
 
-    def _turns_on_the_same_fakes(self, step: Step, guide: Guide | None) -> None:
+    def _turns_on_the_same_fakes(self, step: Step) -> None:
         """This spares the generator and the guide a second pass. One micro-batch of fakes is kept between the turns."""
-        fade = self.generator.fade
+        fade, batches = self.generator.fade, {micro.slot: micro.batch for micro in step.share}
+        is_grown = (self.generator.resolution, fade) == (max(self.generator.channels), 1)
+        guide = self.guide if self.guide is not None and is_grown and step.index % self.guide.every == 0 else None
 
         @lru_cache(maxsize=1)
-        def fakes(slot: int) -> tuple[Tensor, list[Tensor]]:
-            classes = next(micro.batch["classes"] for micro in step.share if micro.slot == slot).to(self.device)
+        def pairs(slot: int) -> Pairs:
+            real, classes = batches[slot]["images"].to(self.device), batches[slot]["classes"].to(self.device)
             with seeded(self.trainer.datamodule.seed, "fakes", step.index, slot, device=self.device):  # type: ignore[attr-defined]
-                images = self._drawn(classes)
-                return self._augmented(images), [] if guide is None else guide.see(images)
+                return self.pairs(real, classes, guide)
 
         def critic_loss(batch: ImageBatch, slot: int) -> Tensor:
-            (fake, features), score = fakes(slot), partial(self.critic, classes=batch["classes"], fade=fade)
-            loss = self.loss.critic(score, self._augmented(faded(batch["images"], fade)), fake.detach(), step.index)
-            if guide is None:
-                return loss
-            guided = guide.critic_loss(guide.see(batch["images"]), [own.detach() for own in features])
-            self.log("guide_loss", guided)
-            return loss + guided
+            own, score = pairs(slot), partial(self.critic, classes=batch["classes"], fade=fade)
+            loss = self.loss.critic(score, own.real, own.fake.detach(), step.index)
+            if guide is not None:
+                guided = guide.critic_loss(own.real_features, [features.detach() for features in own.fake_features])
+                self.log("guide_loss", guided)
+                loss = loss + guided
+            return loss
 
         def generator_loss(batch: ImageBatch, slot: int) -> Tensor:
-            fake, features = fakes(slot)
-            loss = self.loss.generator(self.critic(fake, batch["classes"], fade))
-            return loss if guide is None else loss + guide.generator_loss(features)
+            own = pairs(slot)
+            loss = self.loss.generator(self.critic(own.fake, batch["classes"], fade))
+            if own.reconstruction_loss is not None:
+                self.log("reconstruction_loss", own.reconstruction_loss)
+                loss = loss + own.reconstruction_loss
+            return loss if guide is None else loss + guide.generator_loss(own.fake_features)
 
         self._turn(step, "critic", critic_loss)
         self._turn(step, "generator", generator_loss)
+
+    def pairs(self, images: Tensor, classes: Tensor, guide: Guide | None) -> Pairs:
+        generator, loss = self.generator, None
+        codes = generator.from_latents(self._latents(len(classes)), classes)
+        if self.reconstruction is not None and generator.mixture is not None:
+            codes, is_redrawn = self.reconstruction.codes(generator.mixture.encode(thumbnails(images)), codes)
+        real, fake = faded(images, generator.fade), generator.draw(generator.with_classes(codes, classes)).float()
+        features = ([], []) if guide is None else guide.see(real, fake)
+        if self.reconstruction is not None:
+            gaps = [] if guide is None else guide.gaps(*features)
+            loss = self.reconstruction.loss(real, fake, is_redrawn, gaps, generator.fade)
+        return Pairs(self._augmented(real), self._augmented(fake), *features, loss)
 
     def critic_loss(self, batch: ImageBatch, step: int) -> Tensor:
         with torch.no_grad():
@@ -159,12 +217,10 @@ class ProGan(LightningModule):
         return self.loss.generator(self.critic(self._fake(batch), batch["classes"], batch["fade"]))
 
     def _fake(self, batch: ImageBatch) -> Tensor:
-        return self._augmented(self._drawn(batch["classes"]))
+        return self._augmented(self.generator(self._latents(len(batch["classes"])), batch["classes"]).float())
 
-    def _drawn(self, classes: Tensor) -> Tensor:
-        return self.generator(
-            torch.randn(len(classes), self.generator.latent_size, device=self.device), classes
-        ).float()
+    def _latents(self, count: int) -> Tensor:
+        return torch.randn(count, self.generator.latent_size, device=self.device)
 
     def _augmented(self, images: Tensor) -> Tensor:
         for change in self.augmentations:

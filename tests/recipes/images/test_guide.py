@@ -27,13 +27,19 @@ def test_its_heads_learn_to_tell_sets_apart_and_its_gradient_leads_towards_the_r
     torch.manual_seed(0)
     guide, real, fake = Guide(backbone="random", **OPTIONS), torch.full((4, 3, 32, 32), 0.8), -torch.rand(4, 3, 32, 32)
     guide.calibrate(torch.cat([real, fake]))
-    optimizer, seen = torch.optim.Adam(guide.heads.parameters(), 0.01), (guide.see(real), guide.see(fake))
+    optimizer, seen = torch.optim.Adam(guide.heads.parameters(), 0.01), guide.see(real, fake)
     for _ in range(20):
         optimizer.zero_grad()
         guide.critic_loss(*seen).backward()
         optimizer.step()
-    (gradient,) = torch.autograd.grad(guide.generator_loss(guide.see(fake.requires_grad_())), fake)
+    (gradient,) = torch.autograd.grad(guide.generator_loss(guide.see(real, fake.requires_grad_())[1]), fake)
     assert (gradient * (real - fake)).sum() < 0
+
+
+def test_a_picture_and_its_reconstruction_are_shifted_and_covered_alike():
+    guide, real = Guide(backbone="random", **OPTIONS), torch.rand(4, 3, 32, 32)
+    gaps = torch.stack(guide.gaps(*guide.see(real, torch.cat([real[:3], -real[3:]]))))
+    assert (gaps > 1e-5).tolist() == [[False, False, False, True]] * 4
 
 
 def test_a_backbone_that_cannot_be_had_is_told_how_to_do_without():
@@ -55,7 +61,7 @@ def test_a_download_that_breaks_off_and_damaged_weights_are_named(tmp_path, monk
         return tmp_path / file
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    with pytest.raises(InputError, match=r"cannot be fetched \(ConnectionError\).*model\.guide=null"):
+    with pytest.raises(InputError, match=r"safetensors cannot be fetched.*ConnectionError.*model\.guide=null"):
         Guide(backbone="timm/resnet18", **OPTIONS)
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / "model.safetensors").write_bytes(b"cut short")

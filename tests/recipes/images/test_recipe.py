@@ -54,6 +54,10 @@ def test_the_clock_counts_every_image_once_and_the_stage_is_logged(gan_run):
         assert animation.n_frames == 3
 
 
+def test_the_guide_takes_part_in_every_second_step_once_the_last_stage_has_faded_in(gan_run):
+    assert [row["tick"] for row in metrics(gan_run) if "guide_loss" in row] == [174, 186, 198, 210]
+
+
 def test_kills_in_mid_fade_and_on_a_stage_boundary_change_nothing(gan_run, run, tmp_path):
     (tmp_path / "killer.py").write_text(KILLER)
     command = "train", "--config-dir", tmp_path, *EVERY_STEP, *VARIANT, "+callbacks.kill._target_=killer.Kill"
@@ -148,7 +152,10 @@ def test_a_generator_that_copies_one_picture_is_exposed(gan_run, tmp_path):
 
 def test_onnxruntime_draws_what_the_generator_does_in_the_middle_of_a_fade(tmp_path):
     spec = {"max_resolution": 16, "classes": ["a", "b"]}
-    generator = Generator(spec, latent_size=4, channel_base=64, max_channels=8, conditional=True)
+    generator = Generator(
+        spec, latent_size=4, channel_base=64, max_channels=8, conditional=True, components=8, clip=True
+    )
+    generator.mixture.fit(lambda label, count: torch.randn(64, 768))
     generator.resolution, generator.fade = 16, 0.3
     export_onnx(generator, tmp_path / "out")
     latents, classes = torch.randn(7, 4), torch.arange(7) % 2

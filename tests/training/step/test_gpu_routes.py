@@ -54,7 +54,11 @@ def last_steps(name):
 
 def loss_of(module, batch):
     if not module.automatic_optimization:
-        return module.critic_loss(batch, 0) + module.generator_loss(batch)
+        module.generator.fade = 1
+        pairs = module.pairs(batch["images"], batch["classes"], module.guide)
+        guided = module.guide.critic_loss(pairs.real_features, pairs.fake_features) + pairs.reconstruction_loss
+        module.generator.fade = 0.5
+        return module.critic_loss(batch, 0) + module.generator_loss(batch) + guided
     output = module.training_step(batch)
     assert not isinstance(output, dict) or isinstance(output["weight"], int)
     return output["loss"] if isinstance(output, dict) else output
