@@ -71,6 +71,7 @@ class Generator(nn.Module):
         self.mixture = None
         if components is not None:
             check_counts("model.network", components=components)
+            check_number("model.network.latent_size", latent_size, at_least=2)
             self.mixture = Mixture(components, latent_size, max(1, len(self.classes)))
         first = self.channels[4]
         self.embed = nn.Embedding(len(self.classes), latent_size) if conditional else None

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from scipy.cluster.vq import kmeans2, vq
+from scipy.linalg import orthogonal_procrustes
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -18,6 +19,7 @@ from koja.seeding import numpy_generator
 Chooser = Callable[[int | None, int], Tensor]
 """Given a class, or None for any, and a count, it returns the thumbnails of up to that many real pictures."""
 _THUMBNAIL_SIZE = 16
+_SAMPLE = 8192  # pictures
 _PICTURES_IN_A_COMPONENT = 16
 _FEWEST_PICTURES = 4  # A component of fewer would draw little but copies of them.
 _FEWEST_COMPONENTS_OF_A_CLASS = 8
@@ -55,26 +57,34 @@ class Mixture(nn.Module):
     def encode(self, thumbnails: Tensor) -> Tensor:
         return ((thumbnails - self.mean_thumbnail) @ self.axes).float()
 
-    def fit(self, choose: Chooser) -> None:
-        """The axes are found only once, so that a trained generator still understands the codes of other pictures."""
+    def fit(self, choose: Chooser) -> list[float]:
+        """Return, for each class, the share of its pictures in groups that have too few different ones to vary."""
         classes, count = self.bounds.shape
-        if not self.axes.any():
-            self._find_axes(choose(None, max(count * _PICTURES_IN_A_COMPONENT, 8192)).double())
+        pictures = max(count * _PICTURES_IN_A_COMPONENT, _SAMPLE // classes)
+        self._find_axes(choose(None, _SAMPLE).double())
+        shares = [0.0] * classes
         for row in range(classes):
-            if len(own := choose(row if classes > 1 else None, count * _PICTURES_IN_A_COMPONENT)):
-                self._fit_class(row, self.encode(own).double())
+            if len(own := choose(row if classes > 1 else None, pictures)):
+                self._set_components(row, groups := _clusters(self.encode(own).double(), count))
+                shares[row] = sum(len(group) for group in groups if _is_monotonous(group)) / len(own)
+        return shares
 
     def _find_axes(self, thumbnails: Tensor) -> None:
         """These are scaled halfway to whitening, so that fine differences count too, though less than coarse ones."""
-        variances, axes = torch.linalg.eigh(thumbnails.T.cov(correction=0))
-        size = min(self.axes.shape)
-        variances, axes = variances.flip(0)[:size].clamp(_LEAST_VARIANCE), axes.flip(1)[:, :size]
+        variances, found = torch.linalg.eigh(thumbnails.T.cov(correction=0))
+        size, axes = min(self.axes.shape), torch.zeros_like(self.axes, dtype=torch.float64)
+        variances, found = variances.flip(0)[:size].clamp(_LEAST_VARIANCE), found.flip(1)[:, :size]
+        axes[:, :size] = found / (variances.sqrt() * variances.sqrt().mean()).sqrt()
+        if self.axes.any():  # Rotate them so that a trained generator still understands the codes, as far as it can.
+            centred = thumbnails - thumbnails.mean(0)
+            rotation, _ = orthogonal_procrustes((centred @ axes).numpy(), (centred @ self.axes.double()).numpy())
+            axes = axes @ torch.from_numpy(rotation)
         self.mean_thumbnail.copy_(thumbnails.mean(0))
-        self.axes[:, :size] = axes / (variances.sqrt() * variances.sqrt().mean()).sqrt()
+        self.axes.copy_(axes)
 
-    def _fit_class(self, row: int, codes: Tensor) -> None:
-        groups = _clusters(codes)
-        shares = torch.tensor([len(group) / len(codes) for group in groups], dtype=torch.float64)
+    def _set_components(self, row: int, groups: list[Tensor]) -> None:
+        total = sum(map(len, groups))
+        shares = torch.tensor([len(group) / total for group in groups], dtype=torch.float64)
         self.bounds[row] = torch.finfo(torch.float32).max
         self.bounds[row, : len(groups) - 1] = torch.special.ndtri(shares.cumsum(0)[:-1])
         self.means[row], self.directions[row] = 0, 0
@@ -84,9 +94,13 @@ class Mixture(nn.Module):
             self.means[row, place], self.directions[row, place, : len(spreads)] = group.mean(0), spreads
 
 
-def _clusters(codes: Tensor) -> list[Tensor]:
+def _is_monotonous(group: Tensor) -> bool:
+    return len(group.round(decimals=3).unique(dim=0)) < _FEWEST_PICTURES
+
+
+def _clusters(codes: Tensor, most: int) -> list[Tensor]:
     """Group codes by k-means, and then dissolve the groups that are too small."""
-    count = max(1, len(codes) // _PICTURES_IN_A_COMPONENT)
+    count = min(max(1, len(codes) // _PICTURES_IN_A_COMPONENT), most)
     starts = codes[numpy_generator("clusters").permutation(len(codes))[:count]]
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # It warns of each empty group.
         centres, labels = kmeans2(codes.numpy(), starts.numpy(), _ITERATIONS, minit="matrix")

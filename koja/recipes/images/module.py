@@ -31,10 +31,11 @@ from koja.recipes.images.mixture import Mixture, thumbnails
 from koja.recipes.images.pictures import grid, viewing_size
 from koja.recipes.images.reconstruction import Reconstruction
 from koja.seeding import numpy_generator, seeded
-from koja.system.display import command, short
+from koja.system.display import command, short, some_of
 
 log = logging.getLogger(__name__)
 _GRID_PICTURES = _CALIBRATING_PICTURES = 64
+_TOLERATED_COPIES = 0.1  # This is a share of a class.
 
 
 class Pairs(NamedTuple):
@@ -122,15 +123,24 @@ class ProGan(LightningModule):
     def _fit_mixture(self, mixture: Mixture) -> None:
         """Fit the mixture to the data, unless it came from a checkpoint or from `init_from` and fits already."""
         data: Images = self.trainer.datamodule  # type: ignore[attr-defined]
-        facts = digest(data.fingerprint(), data.classes, data.flip, data.decoding.background, [*mixture.bounds.shape])
+        facts = digest(data.fingerprint(), data.classes, data.flip, data.decoding.background, [*mixture.means.shape])
         if mixture.data_digest.tolist() != (wanted := [*bytes.fromhex(facts)[:16]]):
             fitted = copy.deepcopy(mixture).cpu()
             if self.trainer.is_global_zero:  # Another rank's processor might round otherwise.
-                fitted.fit(data.some_thumbnails)
+                self._warn_of_copies(fitted.fit(data.some_thumbnails))
                 fitted.data_digest.copy_(torch.tensor(wanted))
             (state,) = gather([fitted.state_dict()] if self.trainer.is_global_zero else [])
             mixture.load_state_dict(state)
         self.generator.mixture.load_state_dict(mixture.state_dict())  # type: ignore[union-attr]
+
+    def _warn_of_copies(self, shares: list[float]) -> None:
+        names = [f"the class {name!r}" for name in self.network.classes] or ["the data"]
+        if affected := [name for name, share in zip(names, shares, strict=True) if share > _TOLERATED_COPIES]:
+            log.warning(
+                "Many pictures of %s are repeated or too few, so samples will be little more than copies of them. "
+                "Remove the duplicates, or add other pictures.",
+                some_of(affected),
+            )
 
     def on_train_batch_start(self, batch: Step, batch_idx: int) -> None:
         # This cannot be in on_train_start, whose effects koja undoes when it resumes a run on amended data.

@@ -62,13 +62,27 @@ def test_pictures_that_are_all_the_same_give_finite_codes(count):
     assert fitted(greys(count, noise=0))(torch.randn(9, 8), None).isfinite().all()
 
 
-def test_other_pictures_move_the_components_and_keep_the_meaning_of_a_code():
-    dark, light = greys(40, 0, 40).chunk(2)
-    mixture = fitted(torch.cat([dark, light]))
-    before = mixture.encode(light)
-    mixture.fit(lambda label, count: light)
-    assert torch.equal(mixture.encode(light), before)
-    assert torch.cdist(mixture(torch.randn(200, 8), None), before).amin(1).max() < 1
+def test_groups_without_variety_are_reported_by_class():
+    varied, repeated = greys(64), torch.cat([greys(48), greys(0, 0, 16, noise=0)])
+    shares = Mixture(32, 8, 3).fit(lambda label, count: (varied, repeated, varied[:2])[label or 0])
+    assert shares == [0, 0.25, 1]
+
+
+def test_few_components_are_still_fitted_to_all_the_pictures():
+    mixture = fitted(real := greys(100, 0, 100), components=1)
+    torch.testing.assert_close(mixture.means[0, 0], mixture.encode(real).mean(0), atol=1e-4, rtol=0)
+
+
+def test_other_pictures_get_axes_of_their_own_that_keep_the_meaning_of_a_code():
+    def pictures(count, colour):
+        return thumbnails(torch.randn(count, 1, 2, 2) + colour * torch.randn(count, 3, 1, 1))
+
+    mixture, grey, coloured = fitted(pictures(400, 0)), pictures(50, 0), pictures(400, 0.5)
+    before = mixture.encode(grey)
+    mixture.fit(lambda label, count: coloured)
+    gaps = (torch.pdist(own.encode(coloured)) for own in (mixture, fitted(coloured)))
+    torch.testing.assert_close(*gaps, atol=1e-3, rtol=0)
+    assert torch.cosine_similarity(mixture.encode(grey), before).mean() > 0.9
 
 
 def test_only_reconstructions_are_compared_with_their_pictures():
@@ -108,13 +122,21 @@ def test_the_mixture_follows_the_data_of_an_amended_run_and_of_one_that_starts_f
 
     def brightness(run):
         mixture = library.load(run).mixture
-        codes = mixture(torch.randn(50, 8), None)
-        return (codes[:, 0] / mixture.axes[:, 0].sum() + mixture.mean_thumbnail.mean()).mean().item() * 127.5 + 127.5
+        codes = mixture(torch.randn(50, mixture.axes.shape[1]), None)
+        return ((codes @ mixture.axes.pinverse() + mixture.mean_thumbnail).mean().item() + 1) * 127.5
 
-    tiny, light = ("train", "experiment=gan_tiny"), f"data.path={tmp_path / 'light'}"
-    koja(*tiny, f"data.path={tmp_path / 'dark'}", "max_ticks=12", f"run_dir={run}")
+    tiny = "train", "experiment=gan_tiny", "max_ticks=12"
+    dark, light = (f"data.path={tmp_path / name}" for name in shades)
+    koja(*tiny, dark, f"run_dir={run}")
     before = brightness(run)
-    koja(*tiny, light, "max_ticks=12", f"init_from={run}", f"run_dir={tmp_path / 'tuned'}")
+    koja(*tiny, light, f"init_from={run}", f"run_dir={tmp_path / 'tuned'}")
+    koja(*tiny, dark, f"init_from={run}", "model.network.latent_size=5", f"run_dir={tmp_path / 'narrow'}")
     koja("train", f"resume={run}", "amend=true", light, "max_ticks=24")
-    expected = [np.mean(shades[name]) for name in ("dark", "light", "light")]
-    assert [before, brightness(tmp_path / "tuned"), brightness(run)] == pytest.approx(expected, abs=3)
+    found = [before, *map(brightness, (tmp_path / "narrow", tmp_path / "tuned", run))]
+    assert found == pytest.approx([np.mean(shades[name]) for name in ("dark", "dark", "light", "light")], abs=3)
+
+
+def test_a_folder_of_one_repeated_picture_gets_a_warning(run, tmp_path):
+    path = write(tmp_path / "data", {f"{number}.png": Image.new("L", (8, 8)) for number in range(12)})
+    trained = koja("train", "experiment=gan_tiny", "max_ticks=12", f"data.path={path}", f"run_dir={run}")
+    assert "Many pictures of the data are repeated" in trained.stderr
