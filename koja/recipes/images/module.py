@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,9 +82,8 @@ class ProGan(LightningModule):
             check_number(f"model.{name}", share, at_least=0, below=1)
         if not isinstance(guide, Guide | None):
             raise InputError(f"model.guide={guide} is no guide. To train without one, set model.guide=null.")
-        if not isinstance(reconstruction, Reconstruction | None) or (reconstruction is None) != (
-            network.mixture is None
-        ):
+        is_one_alone = (reconstruction is None) != (network.mixture is None)
+        if is_one_alone or not isinstance(reconstruction, Reconstruction | None):
             raise InputError(
                 "model.reconstruction and model.network.components work only together. To train without them, set "
                 "model.reconstruction=null model.network.components=null."
@@ -176,18 +175,20 @@ class ProGan(LightningModule):
 
     def _turns_on_the_same_fakes(self, step: Step) -> None:
         """This spares the generator and the guide a second pass. One micro-batch of fakes is kept between the turns."""
-        fade, batches = self.generator.fade, {micro.slot: micro.batch for micro in step.share}
+        fade = self.generator.fade
         is_grown = (self.generator.resolution, fade) == (max(self.generator.channels), 1)
         guide = self.guide if self.guide is not None and is_grown and step.index % self.guide.every == 0 else None
+        kept: dict[int, Pairs] = {}
 
-        @lru_cache(maxsize=1)
-        def pairs(slot: int) -> Pairs:
-            real, classes = batches[slot]["images"].to(self.device), batches[slot]["classes"].to(self.device)
-            with seeded(self.trainer.datamodule.seed, "fakes", step.index, slot, device=self.device):  # type: ignore[attr-defined]
-                return self.pairs(real, classes, guide)
+        def pairs(batch: ImageBatch, slot: int) -> Pairs:
+            if slot not in kept:
+                kept.clear()
+                with seeded(self.trainer.datamodule.seed, "fakes", step.index, slot, device=self.device):  # type: ignore[attr-defined]
+                    kept[slot] = self.pairs(batch["images"], batch["classes"], guide)
+            return kept[slot]
 
         def critic_loss(batch: ImageBatch, slot: int) -> Tensor:
-            own, score = pairs(slot), partial(self.critic, classes=batch["classes"], fade=fade)
+            own, score = pairs(batch, slot), partial(self.critic, classes=batch["classes"], fade=fade)
             loss = self.loss.critic(score, own.real, own.fake.detach(), step.index)
             if guide is not None:
                 guided = guide.critic_loss(own.real_features, [features.detach() for features in own.fake_features])
@@ -196,7 +197,7 @@ class ProGan(LightningModule):
             return loss
 
         def generator_loss(batch: ImageBatch, slot: int) -> Tensor:
-            own = pairs(slot)
+            own = pairs(batch, slot)
             loss = self.loss.generator(self.critic(own.fake, batch["classes"], fade))
             if own.reconstruction_loss is not None:
                 self.log("reconstruction_loss", own.reconstruction_loss)
